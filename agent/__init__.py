@@ -1,0 +1,1 @@
+"""The agent: engine set-up, the training step, logging, the census and checkpoints."""

@@ -1,0 +1,148 @@
+"""Starting DeepSpeed, and reaching the weights that it holds. This is the only file that imports it."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from anytune.agent.ds_config import EngineSettings
+from anytune.agent.ranks import DTYPES, Ranks
+from anytune.console import ConsoleHandler
+from anytune.errors import AnytuneError
+
+_NOISE = ("Attempting to get learning rate from scheduler", "untested optimizer", "Invalidate trace cache")
+
+
+@cache
+def _deepspeed() -> Any:
+    # DeepSpeed must pick the device that we picked.
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    with redirect_stdout(sys.stderr):
+        import deepspeed
+
+    # On a CPU it would compile this for minutes, or fail without a compiler. Gloo does the same job.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    handler = ConsoleHandler()
+    handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
+    logging.getLogger("DeepSpeed").handlers = [handler]
+    return deepspeed
+
+
+def start_engine(model: nn.Module, outside: Sequence[nn.Module], settings: EngineSettings, source: str) -> Any:
+    """An engine for `model`, which leaves the frozen modules in `outside` alone. `source` names the JSON."""
+    if any(hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping") for parameter in model.parameters()):
+        raise AnytuneError(
+            "this model already belongs to an agent; build a new one, and use init_from to carry weights"
+        )
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def schedule(optimizer: torch.optim.Optimizer) -> Any:
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, settings.lr_factor)
+
+    with _detached(model, outside), redirect_stdout(sys.stderr):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(DTYPES[settings.precision])
+        try:
+            engine, *_ = _deepspeed().initialize(
+                model=model,
+                model_parameters=trainable,
+                config=settings.config,
+                lr_scheduler=None if "scheduler" in settings.config else schedule,
+            )
+        except (AssertionError, AttributeError, TypeError, ValueError) as error:
+            raise AnytuneError(f"DeepSpeed refuses {source}: {error}") from error
+
+    if masters := _unpartitioned_masters(engine):
+        # ZeRO-0 in half precision has already taken a step on zero gradients. Undo it.
+        engine.basic_optimizer.state.clear()
+        for parameter, master in masters.items():
+            master.data.copy_(parameter.data)
+    if getattr(engine.lr_scheduler, "warmup_min_ratio", 0):
+        engine.lr_scheduler.step(0)  # WarmupCosineLR gives its first update a rate of zero, whatever it is told
+    return engine
+
+
+@contextmanager
+def _detached(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
+    """ZeRO-3 partitions every module that it can see, after which all ranks would have to call it together."""
+    places = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if child in modules
+    ]
+    for parent, name, _ in places:
+        setattr(parent, name, nn.Identity())
+    try:
+        yield
+    finally:
+        for parent, name, child in places:
+            setattr(parent, name, child)
+
+
+def full_shape(tensor: Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter's own shape is empty."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def read_tensors(engine: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole copies on the CPU, from the optimizer's fp32 weights where it has them. Every rank must call this."""
+    masters = _unpartitioned_masters(engine)
+    copies = {}
+    for name, tensor in tensors.items():
+        value = masters.get(tensor)
+        if value is None and engine is not None and tensor.requires_grad:
+            value = _deepspeed().utils.safe_get_full_fp32_param(tensor)
+        with _gathered(tensor if value is None else None):
+            copies[name] = (tensor if value is None else value).detach().to("cpu", copy=True).contiguous()
+    return copies
+
+
+@torch.no_grad()
+def write_tensors(engine: Any, ranks: Ranks, tensors: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    """Sets the optimizer's fp32 weights too, or its next step would undo the write. Every rank must call this."""
+    masters = _unpartitioned_masters(engine)
+    for name, value in values.items():
+        tensor = tensors[name]
+        with _gathered(tensor, modifier_rank=0):
+            tensor.copy_(value)
+        if tensor in masters:
+            masters[tensor].copy_(value)
+        elif hasattr(tensor, "ds_tensor") and tensor.requires_grad:
+            # DeepSpeed's setter of whole tensors fails where the size is not a multiple of the ranks.
+            shard = tensor.ds_tensor.ds_numel
+            shards = F.pad(value.flatten(), (0, shard * ranks.size - value.numel())).split(shard)
+            _deepspeed().utils.safe_set_local_fp32_param(tensor, shards[ranks.rank])
+        elif engine is not None and tensor.requires_grad:
+            _deepspeed().utils.safe_set_full_fp32_param(tensor, value)
+
+
+@contextmanager
+def _gathered(tensor: Tensor | None, modifier_rank: int | None = None) -> Iterator[None]:
+    if hasattr(tensor, "ds_id"):
+        with _deepspeed().zero.GatheredParameters([tensor], modifier_rank=modifier_rank):
+            yield
+    else:
+        yield
+
+
+def _unpartitioned_masters(engine: Any) -> dict[Tensor, Tensor]:
+    """The fp32 weights of ZeRO-0 in half precision, which DeepSpeed's getters and setters do not reach."""
+    if engine is None or engine.zero_optimization():
+        return {}
+    optimizer = engine.optimizer
+    masters: dict[Tensor, Tensor] = {}
+    for index, group in enumerate(getattr(optimizer, "fp16_groups", [])):
+        if hasattr(optimizer, "fp32_groups"):
+            parts = optimizer.fp32_groups[index]
+        else:  # a fused optimizer keeps them in one flat tensor
+            parts = optimizer.fp32_groups_flat[index].data.split([parameter.numel() for parameter in group])
+        masters |= {parameter: part.data.view_as(parameter) for parameter, part in zip(group, parts, strict=True)}
+    return masters

@@ -1,0 +1,44 @@
+"""Models for this machine's device, from options or from a checkpoint. Transformers is imported only when needed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anytune.agent.arguments import Arguments, resolve_options
+from anytune.agent.ds_config import choose_precision
+from anytune.agent.ds_json import read_ds_config
+from anytune.agent.inventory import take_inventory
+from anytune.agent.manifest import read_manifest
+from anytune.agent.ranks import DTYPES, find_device, find_hardware
+from anytune.config import merge
+from anytune.errors import AnytuneError
+from anytune.models.protocol import TunableModel
+from anytune.options import TrainOptions
+
+
+def build_model(args: Arguments) -> TunableModel:
+    """The model that `anytune train` would train. The agent loads `init_from` into it."""
+    return _build(resolve_options(args))
+
+
+def rebuild_model(folder: Path, overrides: Mapping[str, Any]) -> TunableModel:
+    """A checkpoint's model, with its own tokenizer, before its delta is loaded."""
+    manifest = read_manifest(folder)
+    if manifest.recipe is None:
+        raise AnytuneError(f"{folder} has no recipe for its model; build the model and call load_parameters")
+    if not (folder / "tokenizer.json").is_file():
+        raise AnytuneError(f"the checkpoint lacks its tokenizer: {folder / 'tokenizer.json'}")
+    model = _build(TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False})), folder)
+    for name, entry in take_inventory(model).items():
+        if entry.is_parameter:
+            entry.tensor.requires_grad_(name in manifest.tensors and manifest.tensors[name].trainable)
+    return model
+
+
+def _build(options: TrainOptions, tokenizer_folder: Path | None = None) -> TunableModel:
+    if options.llm is None:
+        raise AnytuneError("no language model is given; set llm to a hub name or a folder")
+    precision = choose_precision(read_ds_config(options.ds_config_path), options, find_hardware())
+    from anytune.models.build import assemble
+
+    return assemble(options, find_device(), DTYPES[precision], tokenizer_folder)

@@ -1,0 +1,40 @@
+"""Give a language model new senses and fine-tune it. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# A clone made without symbolic links finds agent/, models/ and data/ in the repository root.
+_here = Path(__file__).parent
+if (_here.parent / "setup.cfg").is_file() and not (_here / "agent").is_dir():
+    __path__.append(str(_here.parent))
+
+if TYPE_CHECKING:
+    from anytune.agent.agent import DeepSpeedAgent
+    from anytune.agent.factory import build_model
+    from anytune.data.audio import load_audio
+    from anytune.data.image import load_image
+    from anytune.data.video import load_video
+    from anytune.errors import AnytuneError
+    from anytune.options import TrainOptions
+
+__all__ = ["AnytuneError", "DeepSpeedAgent", "TrainOptions", "build_model", "load_audio", "load_image", "load_video"]
+
+_HOMES = {
+    "AnytuneError": "anytune.errors",
+    "DeepSpeedAgent": "anytune.agent.agent",
+    "TrainOptions": "anytune.options",
+    "build_model": "anytune.agent.factory",
+    "load_audio": "anytune.data.audio",
+    "load_image": "anytune.data.image",
+    "load_video": "anytune.data.video",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `anytune --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anytune' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,130 @@
+"""The command line. Anything slow to import is imported after the flags have been checked."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anytune import __version__
+from anytune.agent.arguments import resolve_options
+from anytune.config import merge
+from anytune.errors import AnytuneError, suggestion
+from anytune.flags import Parser
+from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
+
+_CHECKPOINT_HELP = "A checkpoint folder, or a run's save_path for its last checkpoint."
+_CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
+_RELOCATIONS = ("llm", "encoders", "precision")
+
+
+def train(parser: Parser, arguments: Sequence[str]) -> None:
+    """Train a model, and save its delta."""
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+    parser.add_options(TrainOptions)
+    options = resolve_options(parser.values(arguments))
+    if missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]:
+        parser.error(f"missing {', '.join(missing)}")
+
+    from anytune.agent.agent import DeepSpeedAgent
+    from anytune.agent.factory import build_model
+    from anytune.agent.plan import plan_run
+    from anytune.agent.storage import claim_run_folder
+    from anytune.console import is_first_rank
+
+    plan = plan_run(options)
+    if options.save_path and is_first_rank():
+        claim_run_folder(options.save_path)  # fit does so too, but only after the model has loaded
+    agent = DeepSpeedAgent(build_model(options), plan)
+    agent.print_model_parameters()
+    agent.fit()
+
+
+def predict(parser: Parser, arguments: Sequence[str]) -> None:
+    """Print a checkpoint's reply to a prompt."""
+    parser.usage = "%(prog)s CKPT --prompt TEXT [options]"
+    parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT_HELP)
+    parser.add_argument(
+        "--prompt", metavar="TEXT", required=True, help="With a marker, such as <image>, for each file."
+    )
+    for modality in MODALITIES:
+        parser.add_argument(f"--{modality}", metavar="FILE", action="append", help=f"Once for each <{modality}>.")
+    parser.add_argument("--system", metavar="TEXT", help="A system message to put first.")
+    parser.add_options(Sampling)
+    parser.add_options(TrainOptions, only=_RELOCATIONS)
+    values = merge(parser.values(arguments))
+    sampling = Sampling(**_pick(values, Sampling.model_fields))
+    turns = [("system", values.get("system")), ("user", values["prompt"])]
+    row = {f"{modality}s": values.get(modality) for modality in MODALITIES}
+    row["messages"] = [{"role": role, "content": text} for role, text in turns if text is not None]
+
+    from anytune.data.rows import parse_prompt
+
+    parse_prompt(row, "the prompt")  # before the wait for the model
+
+    from anytune.agent.agent import DeepSpeedAgent
+
+    agent = DeepSpeedAgent.from_checkpoint(values["checkpoint"], **_pick(values, _RELOCATIONS))
+    for piece in agent.predict(row, stream=True, **sampling.model_dump()):
+        print(piece, end="", flush=True)
+    print()
+
+
+def census(parser: Parser, arguments: Sequence[str]) -> None:
+    """Count the parameters of a checkpoint's model, or of the model that flags describe."""
+    parser.usage = "%(prog)s (CKPT | --llm X [options]) [--json]"
+    parser.add_argument("checkpoint", metavar="CKPT", nargs="?", help=_CHECKPOINT_HELP)
+    parser.add_argument("--json", action="store_true", help="Print JSON and not a table.")
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+    parser.add_options(TrainOptions, only={*Recipe.model_fields, "precision", "init_from", "cache_dir"})
+    values = merge(parser.values(arguments))
+    checkpoint, as_json = values.pop("checkpoint", None), values.pop("json", False)
+    if checkpoint and (extra := [name for name in values if name not in _RELOCATIONS]):
+        parser.error(f"a checkpoint has its own model options, so --{extra[0]} cannot be given with one")
+    if not checkpoint and not resolve_options(values).llm:
+        parser.error("give a checkpoint or --llm")
+
+    from anytune.agent.agent import DeepSpeedAgent
+    from anytune.agent.census import take_census
+    from anytune.agent.factory import build_model
+
+    model = DeepSpeedAgent.from_checkpoint(checkpoint, **values).model if checkpoint else build_model(values)
+    result = take_census(model)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+_COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {"train": train, "predict": predict, "census": census}
+
+
+def _pick(values: dict[str, Any], names: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9}{command.__doc__}" for name, command in _COMMANDS.items()]
+    head = "usage: anytune COMMAND [options]\n\nGive a language model new senses, and fine-tune it.\n\ncommands:"
+    return "\n".join([head, *lines, "\n`anytune COMMAND --help` lists a command's options."])
+
+
+def _run(arguments: list[str]) -> None:
+    # The deepspeed launcher puts this flag before the command.
+    if len(arguments) > 1 and arguments[0].startswith("--local_rank="):
+        arguments = [*arguments[1:], arguments[0]]
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help", "--version"):
+        print(f"anytune {__version__}" if name == "--version" else _overview())
+    elif command := _COMMANDS.get(name):
+        command(Parser(f"anytune {name}", command.__doc__ or ""), arguments[1:])
+    else:
+        raise AnytuneError(f"unknown command {name}{suggestion(name, _COMMANDS) or '; see anytune --help'}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except AnytuneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

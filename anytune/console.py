@@ -1,0 +1,42 @@
+"""Messages for the person at the terminal. They go to standard error, so that standard output holds only results."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class ConsoleHandler(logging.Handler):
+    """Writes above any progress bar. Every rank reaches the same messages, so only the first one prints them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_first_rank() or record.levelno >= logging.ERROR:
+            label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+def progress_bar(total: int, description: str, unit: str, **settings: Any) -> tqdm:
+    # In a log file every redraw stays, so redraw seldom there.
+    interval = 0.2 if sys.stderr.isatty() else 30.0
+    return tqdm(
+        total=total,
+        desc=description,
+        unit=unit,
+        disable=not is_first_rank(),
+        dynamic_ncols=True,
+        mininterval=interval,
+        maxinterval=max(interval, 10.0),
+        **settings,
+    )
+
+
+log = logging.getLogger("anytune")
+log.addHandler(ConsoleHandler())
+log.setLevel(logging.INFO)
+log.propagate = False

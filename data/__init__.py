@@ -1,0 +1,1 @@
+"""Rows and media files in, samples out."""

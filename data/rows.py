@@ -1,0 +1,124 @@
+"""The canonical row, checked and turned into a `Sample`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from anytune.data.sample import Media, Message, Sample
+from anytune.errors import AnytuneError, closest, plural, suggestion
+from anytune.options import MODALITIES, Modality
+from anytune.textfile import is_unicode
+
+ROLES = ("system", "user", "assistant", "tool")
+_ROW_KEYS = ("messages", *(f"{modality}s" for modality in MODALITIES), "id", "tools")
+_MARKER = re.compile(rf"(\\?<(?:{'|'.join(MODALITIES)})>)")
+
+
+def parse_row(row: Any, origin: str, media_root: Path) -> Sample:
+    """A row of training data, which must hold an answer."""
+    return _parse(row, origin, media_root, is_prompt=False)
+
+
+def parse_prompt(row: Any, origin: str) -> Sample:
+    """A conversation that waits for an answer. Its media paths are relative to the working directory."""
+    return _parse(row, origin, Path(), is_prompt=True)
+
+
+def _parse(row: Any, origin: str, media_root: Path, is_prompt: bool) -> Sample:
+    try:
+        _check_keys(row)
+        turns = [_turn(message, number) for number, message in enumerate(row["messages"], 1)]
+        _check_roles([role for role, _ in turns], is_prompt)
+        media = {f"<{modality}>": iter(_media(row, modality, turns, media_root)) for modality in MODALITIES}
+        return Sample(origin, tuple(Message(role, _parts(text, media)) for role, text in turns), _tools(row))
+    except AnytuneError as error:
+        raise AnytuneError(f"{origin}: {error}") from error
+
+
+def _check_keys(row: Any) -> None:
+    if not isinstance(row, Mapping):
+        raise AnytuneError('a row should be an object, as in {"messages": [...]}')
+    for key in row:
+        # Other columns are the user's own, unless one looks meant for a key that the row lacks.
+        if key not in _ROW_KEYS and (meant := closest(str(key), _ROW_KEYS, cutoff=0.8)) and meant not in row:
+            raise AnytuneError(f"unknown key {key!r}; did you mean {meant!r}?")
+    if not isinstance(row.get("messages"), list | tuple) or not row["messages"]:
+        raise AnytuneError('"messages" should be a list of {"role": ..., "content": ...} objects')
+
+
+def _turn(message: Any, number: int) -> tuple[str, str]:
+    if not isinstance(message, Mapping):
+        raise AnytuneError(f'message {number} should be an object with "role" and "content"')
+    for key, value in message.items():
+        if key not in ("role", "content") and value is not None:
+            hint = suggestion(str(key), ("role", "content")) or '; a message has only "role" and "content"'
+            raise AnytuneError(f"message {number} has the unknown key {key!r}{hint}")
+    role, text = str(message.get("role")).strip().lower(), message.get("content")
+    if role not in ROLES:
+        raise AnytuneError(f"message {number} has the role {message.get('role')!r}; use one of {', '.join(ROLES)}")
+    if isinstance(text, int | float) and not isinstance(text, bool):
+        text = str(text)
+    if not isinstance(text, str):
+        raise AnytuneError(
+            f"the content of message {number} should be a string, with markers such as <image> for media"
+        )
+    if not is_unicode(text):
+        raise AnytuneError(f"message {number} holds half of a surrogate pair, which is not a character")
+    if role == "assistant" and not text.strip():
+        raise AnytuneError(f"message {number} is an empty answer")
+    if role == "assistant" and (markers := [m for m in _MARKER.findall(text) if m.startswith("<")]):
+        raise AnytuneError(f"message {number} has {markers[0]} in an answer, but the model answers only in text")
+    return role, text
+
+
+def _check_roles(roles: list[str], is_prompt: bool) -> None:
+    if is_prompt and roles[-1] == "assistant":
+        raise AnytuneError("the conversation ends with an assistant message, so there is nothing to answer")
+    if not is_prompt and "assistant" not in roles:
+        raise AnytuneError("there is no assistant message to learn from")
+    if roles[0] == "assistant":
+        raise AnytuneError("the conversation begins with an answer; put a user or system message first")
+
+
+def _media(row: Mapping[str, Any], modality: Modality, turns: list[tuple[str, str]], root: Path) -> list[Media]:
+    key, marker = f"{modality}s", f"<{modality}>"
+    items = [] if row.get(key) is None else row[key]
+    if not isinstance(items, list | tuple):
+        items = [items]
+    markers = sum(_MARKER.findall(text).count(marker) for _, text in turns)
+    if markers != len(items):
+        raise AnytuneError(
+            f"the text has {plural(markers, f'{marker} marker')} but {key!r} lists {plural(len(items), 'file')}; "
+            f"give one marker for each file, and write \\{marker} for the literal text"
+        )
+    return [Media(modality, _existing_file(item, key, root)) for item in items]
+
+
+def _existing_file(item: Any, key: str, root: Path) -> Path:
+    name = item.get("path") if isinstance(item, Mapping) else item
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise AnytuneError(f'each item of {key!r} should be a path, or an object with a "path"')
+    path = root / name
+    # Unlike Path.is_file, this answers False for a name that is too long.
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise AnytuneError(f"no such file: {str(path)[:300]}")
+    return path
+
+
+def _parts(text: str, media: Mapping[str, Iterator[Media]]) -> tuple[str | Media, ...]:
+    parts: list[str | Media] = []
+    for piece in filter(None, _MARKER.split(text)):
+        if piece in media:
+            parts.append(next(media[piece]))
+        else:
+            parts.append(piece[1:] if _MARKER.fullmatch(piece) else piece)
+    return tuple(parts)
+
+
+def _tools(row: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    tools = row.get("tools") or None
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise AnytuneError('"tools" should be a list of JSON schemas')
+    return tools

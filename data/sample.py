@@ -1,0 +1,32 @@
+"""The one form that every data row and every prompt takes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from anytune.options import Modality
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A file that is not opened until its features are needed."""
+
+    modality: Modality
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    parts: tuple[str | Media, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    origin: str  # such as "train.jsonl:12", for error messages
+    messages: tuple[Message, ...]
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Media)]

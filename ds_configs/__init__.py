@@ -1,0 +1,1 @@
+"""DeepSpeed JSON presets, chosen by name with `--ds_config_path`."""

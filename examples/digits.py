@@ -1,0 +1,52 @@
+"""Teach SmolLM2-135M-Instruct to read handwritten digits, then score it on digits that it has not seen.
+
+    python examples/digits.py [FLAGS OF anytune train]
+
+The images are the UCI "Optical Recognition of Handwritten Digits" (E. Alpaydin and C. Kaynak), which scikit-learn
+ships. The first 1,500 train the model, and the last 297 are held out.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from score import WORDS, score
+from sklearn.datasets import load_digits
+
+TRAINING_DIGITS = 1500
+DATA = Path("runs/digits_data")
+
+
+def write_rows(folder: Path) -> None:
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    digits, lines = load_digits(), []
+    for index, (pixels, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        name = f"images/{index}.png"
+        Image.fromarray((pixels * 255 / 16).round().astype(np.uint8)).save(folder / name)
+        messages = [{"role": "user", "content": "<image> Which digit?"}, {"role": "assistant", "content": WORDS[digit]}]
+        lines.append(json.dumps({"messages": messages, "images": [name]}) + "\n")
+    (folder / "train.jsonl").write_text("".join(lines[:TRAINING_DIGITS]))
+    (folder / "test.jsonl").write_text("".join(lines[TRAINING_DIGITS:]))
+
+
+def main() -> None:
+    started = time.monotonic()
+    write_rows(DATA)
+    # An earlier demo's checkpoint is left as it is.
+    names = (Path("runs/digits" if number == 1 else f"runs/digits-{number}") for number in count(1))
+    run = next(name for name in names if not name.exists())
+    config = Path(__file__).with_suffix(".yaml")
+    flags = ["--config", str(config), "--save_path", str(run), *sys.argv[1:]]
+    if failure := subprocess.call([sys.executable, "-m", "anytune", "train", *flags]):
+        sys.exit(failure)
+    score(run, DATA / "test.jsonl")
+    print(f"took {time.monotonic() - started:.0f} s; the checkpoint is {run}")
+
+
+if __name__ == "__main__":
+    main()

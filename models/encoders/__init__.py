@@ -1,0 +1,1 @@
+"""Frozen encoders, each with the weightless reader that turns a file into its input."""

@@ -1,0 +1,68 @@
+"""From the names in a recipe to working encoders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModel, ClapAudioModel
+
+from anytune.errors import AnytuneError
+from anytune.models.encoders.audio import audio_encoder
+from anytune.models.encoders.base import Encoder
+from anytune.models.encoders.image import ImageEncoder, VideoEncoder
+from anytune.models.pretrained import load
+from anytune.options import Modality, Recipe
+
+
+@dataclass(frozen=True)
+class _Sense:
+    make: Callable[[Any, Recipe], Encoder]
+    tower_name: str  # where a model with several towers keeps this one
+    input_names: tuple[str, ...]
+
+
+_SENSES: dict[Modality, _Sense] = {
+    "image": _Sense(ImageEncoder, "vision_model", ("pixel_values",)),
+    "audio": _Sense(audio_encoder, "audio_model", ("input_features", "input_values")),
+    "video": _Sense(VideoEncoder, "vision_model", ("pixel_values",)),
+}
+
+
+def load_encoders(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> dict[Modality, Encoder]:
+    """Always in the order of `_SENSES`. Modalities that name one model share its weights."""
+    models: dict[str, Any] = {}
+    absent: list[torch.Tensor] = []
+    encoders = {}
+    for modality, sense in _SENSES.items():
+        if (source := recipe.encoders.get(modality)) is None:
+            continue
+        if source not in models:
+            models[source], lacking = _load_model(source, f"{modality} encoder", dtype)
+            absent += lacking
+        try:
+            encoders[modality] = sense.make(_tower(models[source], sense).to(device), recipe)
+        except AnytuneError as error:
+            raise AnytuneError(f"cannot use {source} as the {modality} encoder: {error}") from error
+    for tensor in absent:
+        tensor.data.zero_()
+    return encoders
+
+
+def _load_model(source: str, what: str, dtype: torch.dtype) -> tuple[Any, list[torch.Tensor]]:
+    """The frozen model, and those of its parameters that the files lack."""
+    is_clap_tower = load(AutoConfig, source, what).model_type == "clap_audio_model"  # AutoModel does not know it
+    model, report = load(
+        ClapAudioModel if is_clap_tower else AutoModel, source, what, dtype=dtype, output_loading_info=True
+    )
+    model.requires_grad_(False)
+    # Published files often lack parts that we never call, such as a pooler. NaN shows the probe any that we do call.
+    absent = [tensor.fill_(torch.nan) for name, tensor in model.named_parameters() if name in report["missing_keys"]]
+    return model, absent
+
+
+def _tower(model: Any, sense: _Sense) -> Any:
+    tower = getattr(model, sense.tower_name, model.get_encoder() if model.config.is_encoder_decoder else model)
+    if tower.main_input_name not in sense.input_names:
+        raise AnytuneError(f"it takes {tower.main_input_name}, not {' or '.join(sense.input_names)}")
+    return tower

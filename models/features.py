@@ -1,0 +1,65 @@
+"""Running the frozen encoders: on demand, and over the whole data set before step 1."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
+from anytune.models.batch import Example, MediaSpan
+from anytune.models.encoders.base import Encoder, RawInput
+from anytune.models.processor import Processor
+from anytune.models.protocol import RowReport
+from anytune.options import Modality
+
+_ROWS_AT_ONCE = 32
+_CALIBRATION_ITEMS = 256
+_CALIBRATION_ROWS_PER_ITEM = 32
+
+
+def features_of(spans: Sequence[MediaSpan], encoder: Encoder) -> list[Tensor]:
+    """Encodes the files that were not in the cache, each of them once."""
+    raw = {span.key: span.content for span in spans if isinstance(span.content, RawInput)}
+    encoded = dict(zip(raw, encoder(list(raw.values())), strict=True))
+    return [encoded[span.key] if isinstance(span.content, RawInput) else span.content for span in spans]
+
+
+def prepare_rows(
+    samples: Sequence[Sample], processor: Processor, encoders: Mapping[Modality, Encoder]
+) -> Iterator[RowReport]:
+    """Processes each row as training will, and fills the feature cache on the way."""
+    for start in range(0, len(samples), _ROWS_AT_ONCE):
+        examples: list[Example] = []
+        for sample in samples[start : start + _ROWS_AT_ONCE]:
+            try:
+                examples.append(example := processor.example(sample))
+            except AnytuneError as error:
+                yield RowReport(sample.origin, problem=str(error))
+                continue
+            absent = set(encoders) - {span.modality for span in example.media}
+            yield RowReport(sample.origin, cut=example.cut, skips=frozenset(f"projector.{m}" for m in absent))
+        for modality, cache in processor.caches.items():
+            spans = [span for example in examples for span in example.media if span.modality == modality]
+            misses = [span for span in spans if isinstance(span.content, RawInput)]
+            for span, features in zip(misses, features_of(misses, encoders[modality]), strict=True):
+                cache.put(span.key, features)
+    for cache in processor.caches.values():
+        cache.flush()
+
+
+def calibration_features(
+    samples: Sequence[Sample], modality: Modality, processor: Processor, encoder: Encoder
+) -> Tensor:
+    """rows x width, from the first items of a modality."""
+    media = (item for sample in samples for item in sample.media if item.modality == modality)
+    items = list(islice(media, _CALIBRATION_ITEMS))
+    rows = [torch.zeros(0, encoder.width)]
+    picker = torch.Generator().manual_seed(0)
+    for start in range(0, len(items), _ROWS_AT_ONCE):
+        spans = [processor.media_span(item, 0) for item in items[start : start + _ROWS_AT_ONCE]]
+        for features in features_of(spans, encoder):
+            picked = torch.randperm(len(features), generator=picker)[:_CALIBRATION_ROWS_PER_ITEM]
+            rows.append(features.cpu()[picked].float())
+    return torch.cat(rows)

@@ -1,0 +1,100 @@
+"""Drawing replies from the LM."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+from anytune.errors import AnytuneError
+from anytune.models.chat import ChatFormat
+from anytune.models.layouts import Layout
+from anytune.models.pretrained import quiet_transformers
+from anytune.models.probe import context_length
+from anytune.models.protocol import Reply, TextListener
+from anytune.models.taps import editing_embeddings
+from anytune.options import Sampling
+
+
+class Generator:
+    """Runs the LM's own `generate`, which knows its kind of cache."""
+
+    def __init__(self, lm: Any, chat: ChatFormat, pad_id: int) -> None:
+        self.lm, self.chat, self.pad_id = lm, chat, pad_id
+        published = lm.generation_config.eos_token_id
+        ends = [
+            *chat.tokenizer.convert_tokens_to_ids(list(chat.end_tokens)),
+            chat.tokenizer.eos_token_id,
+            *(published if isinstance(published, list) else [published]),
+        ]
+        self.stop_ids = sorted({token for token in ends if token is not None})
+        # Published defaults, such as a repetition penalty, would otherwise apply unasked.
+        lm.generation_config = GenerationConfig()
+
+    def __call__(
+        self,
+        layout: Layout,
+        splice: Callable[[Tensor], Tensor],
+        sampling: Sampling,
+        lockstep: bool,
+        listener: TextListener | None,
+    ) -> list[Reply]:
+        width = layout.inputs["input_ids"].shape[1]
+        room = context_length(self.lm) - width
+        if room < 1:
+            raise AnytuneError(f"a prompt has {width} tokens, and the LM takes only {context_length(self.lm)}")
+        config = GenerationConfig(
+            max_new_tokens=min(sampling.max_new_tokens, room),
+            eos_token_id=self.stop_ids,
+            pad_token_id=self.pad_id,
+            use_cache=True,
+            do_sample=sampling.temperature > 0,
+            **(sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature > 0 else {}),
+        )
+        stream = _Stream(lambda ids: self._reply(ids[width:]).text, listener) if listener else None
+        first_pass = True
+
+        def splice_prompt(embeddings: Tensor) -> Tensor:
+            # With a cache, later passes hold only the newest token.
+            nonlocal first_pass
+            has_prompt, first_pass = first_pass or embeddings.shape[1] > width, False
+            return splice(embeddings) if has_prompt else embeddings
+
+        with quiet_transformers(), editing_embeddings(self.lm, splice_prompt):
+            rows = self.lm.generate(
+                **layout.inputs_on(self.lm.device),
+                generation_config=config,
+                stopping_criteria=StoppingCriteriaList([stream] if stream else []),
+                synced_gpus=lockstep,
+            )
+        replies = [self._reply(row) for row in rows[:, width:].tolist()]
+        if stream:
+            stream.send(replies[0].text)
+        return replies
+
+    def _reply(self, ids: list[int]) -> Reply:
+        length = _length_before(ids, self.stop_ids)
+        text = self.chat.tokenizer.decode(ids[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return Reply(text.strip(" ") if self.chat.pads_answers else text, "stop" if length < len(ids) else "length")
+
+
+def _length_before(ids: list[int], stop_ids: Collection[int]) -> int:
+    return next((index for index, token in enumerate(ids) if token in stop_ids), len(ids))
+
+
+class _Stream(StoppingCriteria):
+    """Hands a listener the new text after each token, and stops when the listener has had enough."""
+
+    def __init__(self, decode: Callable[[list[int]], str], listener: TextListener) -> None:
+        self.decode, self.listener = decode, listener
+        self.sent = 0
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        # A character's bytes can span tokens, so an unfinished one waits.
+        go_on = self.send(self.decode(input_ids[0].tolist()).rstrip("\ufffd"))
+        return torch.tensor([not go_on], device=input_ids.device)
+
+    def send(self, text: str) -> bool:
+        piece, self.sent = text[self.sent :], max(self.sent, len(text))
+        return self.listener(piece)

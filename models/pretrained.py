@@ -1,0 +1,62 @@
+"""Loading from the hub or a folder: quietly, and with errors that a user can act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as hf_logging
+
+from anytune.console import is_first_rank
+from anytune.errors import AnytuneError, first_line, listing
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hides load reports, whose findings we check ourselves. Downloads keep their progress bars."""
+    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    had_download_bars = not are_progress_bars_disabled()
+    hf_logging.set_verbosity_error()
+    if had_bars and had_download_bars:
+        hf_logging.disable_progress_bar()
+        if is_first_rank():
+            enable_progress_bars()
+    try:
+        yield
+    finally:
+        hf_logging.set_verbosity(verbosity)
+        if had_bars and had_download_bars:
+            hf_logging.enable_progress_bar()
+
+
+def load(kind: Any, source: str, what: str, **settings: Any) -> Any:
+    """`kind.from_pretrained(source)`, which never runs code from the model's repository."""
+    if (source.startswith((".", "/", "~")) or source.count("/") > 1) and not Path(source).is_dir():
+        raise AnytuneError(f"cannot load the {what}: no such folder: {source}")
+    try:
+        with quiet_transformers():
+            return kind.from_pretrained(source, trust_remote_code=False, **settings)
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
+        raise AnytuneError(f"cannot load the {what} from {source}: {first_line(error)}") from error
+
+
+def load_lm(source: str, dtype: torch.dtype) -> Any:
+    lm, report = load(AutoModelForCausalLM, source, "language model", dtype=dtype, output_loading_info=True)
+    if report["missing_keys"]:
+        heading = f"{source} is not a whole causal language model; these weights would be random:"
+        raise AnytuneError(listing(heading, sorted(report["missing_keys"]), limit=5))
+    return lm.requires_grad_(False).eval()
+
+
+def load_tokenizer(source: str) -> Any:
+    tokenizer = load(AutoTokenizer, source, "tokenizer")
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
+        raise AnytuneError(f"the tokenizer of {source} gives no character offsets; save it with a tokenizer.json")
+    # Given no tokenizer files, transformers makes an empty tokenizer of the model's family.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise AnytuneError(f"{source} has no tokenizer files")
+    return tokenizer

@@ -1,0 +1,113 @@
+"""What the agent needs from a model. It knows nothing else about one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self, runtime_checkable
+
+from torch import Tensor, nn
+
+from anytune.data.sample import Sample
+from anytune.options import Recipe, Sampling
+
+
+@dataclass(frozen=True)
+class Component:
+    """A named part of a model: a row of the census, and the unit of freezing and of saving."""
+
+    name: str
+    kind: str
+    modules: Sequence[nn.Module]
+    """Where components nest, as LoRA does in the LM, a tensor belongs to the innermost one."""
+    source: str | None = None
+    """Where its weights are published. Without a source, they go in the delta."""
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    """Fingerprints and settings that a delta depends on, though the shapes of its tensors do not show them."""
+    starts_neutral: bool = False
+    """It changes no output until it is trained, so a checkpoint from an earlier stage may lack it."""
+    outside_engine: bool = False
+    """Frozen, and whole on every rank, so that each rank may call it as often as its own data needs."""
+
+
+@runtime_checkable
+class Batch(Protocol):
+    """One rank's share of an update."""
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """The count behind each loss term. Every batch names the same terms, even an empty one."""
+
+    @property
+    def tokens(self) -> int: ...
+
+    def split(self, max_samples: int, max_tokens: int) -> list[Self]:
+        """The micro-batches that make up this batch."""
+
+    def emptied(self) -> Self:
+        """A batch of no samples, with which a rank keeps in step with those that have more to do."""
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """Sums and not means, so that how an update is split cannot change its result."""
+
+    losses: Mapping[str, Tensor]
+    """Each is divided by its count over the whole update. The model trains on their total."""
+    metrics: Mapping[str, tuple[Tensor, int]]
+    """Sum and count. `accuracy` is in percent."""
+
+
+@dataclass(frozen=True)
+class RowReport:
+    """What preparing one row found."""
+
+    origin: str
+    problem: str | None = None
+    cut: bool = False
+    skips: frozenset[str] = frozenset()
+    """Components that the row gives no gradient."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: Literal["stop", "length"]
+    media: tuple[Any, ...] = ()
+
+
+TextListener = Callable[[str], bool]
+"""Is given each new piece of a reply, and answers whether to go on."""
+
+
+class TunableModel(nn.Module, ABC):
+    """A model that `DeepSpeedAgent` can train.
+
+    `forward` must call every module inside the engine, in the same order, whatever the batch holds. Under ZeRO,
+    ranks that differ in this mix up each other's gradients without an error.
+    """
+
+    processor: Callable[[Sequence[Sample]], Batch]
+    recipe: Recipe | None = None
+
+    @abstractmethod
+    def forward(self, batch: Any) -> StepOutput: ...
+
+    @abstractmethod
+    def generate(
+        self, samples: Sequence[Sample], sampling: Sampling, lockstep: bool, listener: TextListener | None = None
+    ) -> list[Reply]:
+        """With `lockstep`, every rank keeps calling the model until all of them have finished."""
+
+    @abstractmethod
+    def components(self) -> list[Component]: ...
+
+    def prepare(self, samples: Sequence[Sample]) -> Iterator[RowReport]:
+        """Before step 1, check each row and do the work on it that need not be repeated."""
+        return (RowReport(sample.origin) for sample in samples)
+
+    def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
+        """Fit the buffers of the `fresh` components, which have never been trained, to the data."""
+
+    def save_assets(self, folder: Path) -> None:
+        """Write what belongs beside a delta, such as the tokenizer."""
