@@ -39,10 +39,11 @@ class DeepSpeedAgent:
 
     def __init__(self, model: TunableModel, args: Arguments | RunPlan) -> None:
         """`args` is a `TrainOptions`, or a dict with the flags' names. Any `data` is checked here."""
-        outside = _frozen_modules_outside_engine(model)
         plan = args if isinstance(args, RunPlan) else plan_run(args)
+        preflight.check_model(model, plan.options)
         options, ranks = plan.options, Ranks.join()
-        engine = start_engine(model.to(ranks.device), outside, plan.settings, options.ds_config_path)
+        replicated = [module for part in model.components() if part.replicated for module in part.modules]
+        engine = start_engine(model.to(ranks.device), replicated, plan.settings, options.ds_config_path)
         self._attach(model, engine, ranks, plan)
         if options.init_from:
             self.load_parameters(options.init_from, strict=options.init_strict)
@@ -207,18 +208,6 @@ class DeepSpeedAgent:
         if self._run is None or self._progress is None:
             raise AnytuneError("an agent from a checkpoint has no engine; to train on, make one with init_from")
         return self._run, self._progress
-
-
-def _frozen_modules_outside_engine(model: TunableModel) -> list[torch.nn.Module]:
-    if not isinstance(model, TunableModel):
-        raise AnytuneError(f"the agent cannot train a {type(model).__name__}; make the model with anytune.build_model")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise AnytuneError("the model has nothing to train: stage 1 needs an encoder, and stage 3 an encoder or LoRA")
-    outside = [(part.name, module) for part in model.components() if part.outside_engine for module in part.modules]
-    for name, module in outside:
-        if any(parameter.requires_grad for parameter in module.parameters()):
-            raise AnytuneError(f"{name} cannot be trained; leave its requires_grad off")
-    return [module for _, module in outside]
 
 
 def _as_samples(rows: Sequence[Any], media_root: Path) -> list[Sample]:

@@ -3,21 +3,25 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from anytune.agent.ds_config import EngineSettings
-from anytune.agent.ranks import DTYPES, Ranks
+from anytune.agent.ranks import Ranks
 from anytune.console import ConsoleHandler
 from anytune.errors import AnytuneError
 
 _NOISE = ("Attempting to get learning rate from scheduler", "untested optimizer", "Invalidate trace cache")
+# An engine's hooks stay on its model, and would corrupt a second engine's gradients.
+_CLAIMED: WeakSet[nn.Module] = WeakSet()
 
 
 @cache
@@ -32,33 +36,34 @@ def _deepspeed() -> Any:
     handler = ConsoleHandler()
     handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
     logging.getLogger("DeepSpeed").handlers = [handler]
+    # These are about calls that DeepSpeed makes, which a user can do nothing about.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     return deepspeed
 
 
-def start_engine(model: nn.Module, outside: Sequence[nn.Module], settings: EngineSettings, source: str) -> Any:
-    """An engine for `model`, which leaves the frozen modules in `outside` alone. `source` names the JSON."""
-    if any(hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping") for parameter in model.parameters()):
-        raise AnytuneError(
-            "this model already belongs to an agent; build a new one, and use init_from to carry weights"
-        )
+def start_engine(model: nn.Module, whole: Sequence[nn.Module], settings: EngineSettings, source: str) -> Any:
+    """An engine for `model`, which does not partition the modules in `whole`. `source` names the JSON."""
+    if model in _CLAIMED:
+        raise AnytuneError("this model already belongs to an agent; build a new one, and carry weights with init_from")
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def schedule(optimizer: torch.optim.Optimizer) -> Any:
         return torch.optim.lr_scheduler.LambdaLR(optimizer, settings.lr_factor)
 
-    with _detached(model, outside), redirect_stdout(sys.stderr):
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(DTYPES[settings.precision])
-        try:
+    if settings.precision == "fp32":
+        model.float()  # DeepSpeed casts down by itself, but not up
+    try:
+        with redirect_stdout(sys.stderr):
             engine, *_ = _deepspeed().initialize(
-                model=model,
+                model=_PartitionedPart(model, whole) if whole and settings.zero_stage == 3 else model,
                 model_parameters=trainable,
                 config=settings.config,
                 lr_scheduler=None if "scheduler" in settings.config else schedule,
             )
-        except (AssertionError, AttributeError, TypeError, ValueError) as error:
-            raise AnytuneError(f"DeepSpeed refuses {source}: {error}") from error
+    except (AssertionError, AttributeError, TypeError, ValueError) as error:
+        raise AnytuneError(f"DeepSpeed refuses {source}: {error}") from error
 
+    _CLAIMED.add(model)
     if masters := _unpartitioned_masters(engine):
         # ZeRO-0 in half precision has already taken a step on zero gradients. Undo it.
         engine.basic_optimizer.state.clear()
@@ -69,22 +74,21 @@ def start_engine(model: nn.Module, outside: Sequence[nn.Module], settings: Engin
     return engine
 
 
-@contextmanager
-def _detached(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
-    """ZeRO-3 partitions every module that it can see, after which all ranks would have to call it together."""
-    places = [
-        (parent, name, child)
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if child in modules
-    ]
-    for parent, name, _ in places:
-        setattr(parent, name, nn.Identity())
-    try:
-        yield
-    finally:
-        for parent, name, child in places:
-            setattr(parent, name, child)
+class _PartitionedPart(nn.Module):
+    """The model as ZeRO-3 sees it: all ranks would have to call together any module that it could find."""
+
+    def __init__(self, model: nn.Module, hidden: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self._call_model = model.__call__
+        unseen = {parameter for module in hidden for parameter in module.parameters()}
+        for name, parameter in model.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
+        for name, child in model.named_children():
+            if not unseen.issuperset(child.parameters()):
+                self.add_module(name, child)
+
+    def forward(self, batch: Any) -> Any:
+        return self._call_model(batch)
 
 
 def full_shape(tensor: Tensor) -> torch.Size:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from anytune.errors import AnytuneError
-from anytune.textfile import read_json
+from anytune.textfile import read_json, read_text
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -44,12 +44,11 @@ def find_checkpoint(path: Path) -> Path:
     """The checkpoint folder that `path` means: itself, or the `last` of a run."""
     if not path.exists():
         raise AnytuneError(f"no such checkpoint: {path}")
-    if not path.is_dir():
+    if not path.is_dir() and path.name != LAST:
         raise AnytuneError(f"{path} is a file; give the checkpoint's folder")
-    last = path / LAST
-    if last.is_file():  # a pointer, on storage without links
-        last = path / last.read_text().strip()
-    for folder in (path, last):
+    for folder in (path, path / LAST):
+        if folder.is_file():  # a pointer, on storage without links
+            folder = folder.parent / read_text(folder).strip()
         if (folder / MANIFEST).is_file():
             return folder.resolve() if folder.is_symlink() else folder
     raise AnytuneError(f"{path} is not a checkpoint: it has neither {MANIFEST} nor {LAST}/{MANIFEST}")

@@ -1,4 +1,4 @@
-"""The pass over the data before step 1."""
+"""What is checked and prepared before step 1."""
 
 from collections.abc import Collection, Sequence
 
@@ -10,14 +10,35 @@ from anytune.data.order import shuffled
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, plural
 from anytune.models.protocol import RowReport, TunableModel
+from anytune.options import Recipe, TrainOptions
 
 _ROWS_BETWEEN_MEETINGS = 2048
+
+
+def check_model(model: TunableModel, options: TrainOptions) -> None:
+    if not isinstance(model, TunableModel):
+        raise AnytuneError(f"the agent cannot train a {type(model).__name__}; make the model with anytune.build_model")
+    trainable = _trainable_components(model)
+    if not trainable:
+        raise AnytuneError("the model has nothing to train: stage 1 needs an encoder, and stage 3 an encoder or LoRA")
+    for component in model.components():
+        if component.replicated and component.name in trainable:
+            raise AnytuneError(f"{component.name} cannot be trained; leave its requires_grad off")
+    for name in sorted(options.model_fields_set & set(Recipe.model_fields)) if model.recipe else ():
+        if (built := getattr(model.recipe, name)) != (asked := getattr(options, name)):
+            raise AnytuneError(
+                f"the model was built with {name} {built}, but args has {asked}; pass both the same args"
+            )
+
+
+def _trainable_components(model: TunableModel) -> set[str]:
+    return {entry.component.name for entry in take_inventory(model).values() if entry.tensor.requires_grad}
 
 
 def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> None:
     """Each rank prepares its share. All of them learn of every bad row, and stop together."""
     notable: list[RowReport] = []
-    trainable = {entry.component.name for entry in take_inventory(model).values() if entry.tensor.requires_grad}
+    trainable = _trainable_components(model)
     idle = set(trainable)
     span = _ROWS_BETWEEN_MEETINGS * ranks.size
     with progress_bar(len(samples), "preparing", "row", leave=False, delay=2) as bar:

@@ -34,6 +34,10 @@ def read_config(path: Path) -> dict[str, Any]:
     values = read_json(path) if path.suffix.lower() == ".json" else _read_yaml(path)
     if not isinstance(values, dict):
         raise AnytuneError(f"{path}: a config file should hold `option: value` pairs")
+    for key in map(str, values):
+        name, dot, member = key.partition(".")
+        if dot and isinstance(values.get(name), dict) and member in values[name]:
+            raise AnytuneError(f"{path}: {key} is given twice")
     return values
 
 

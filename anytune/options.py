@@ -114,7 +114,7 @@ class Recipe(Options):
     """Run Whisper on 30 s of padded input, as it was trained, or on the clip's own length, which is faster."""
     lora_r: Whole = 16
     """The rank of LoRA; 0 leaves it out."""
-    lora_alpha: Positive = 32
+    lora_alpha: Positive = 32.0
     """LoRA's output is scaled by lora_alpha / lora_r."""
     lora_dropout: Fraction = 0.0
     """Dropout on LoRA's input."""
@@ -190,3 +190,9 @@ class Sampling(Options):
     """Sample among this many of the likeliest tokens; 0 is all of them."""
     seed: Annotated[Whole, Field(lt=2**32)] | None = None
     """Makes sampling repeatable."""
+
+    def model_post_init(self, _context: Any) -> None:
+        if not self.temperature and (self.top_k or self.top_p < 1):
+            raise AnytuneError(
+                f"{'top_k' if self.top_k else 'top_p'} has no effect at temperature 0; set a temperature"
+            )

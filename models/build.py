@@ -66,7 +66,7 @@ def assemble(
         if options.cache_features:
             caches[modality] = FeatureCache(cache_dir / "features" / _cache_name(encoder, identity, dtype))
         components += [
-            Component(f"encoder.{modality}", "encoder", [encoder], source, identity, outside_engine=True),
+            Component(f"encoder.{modality}", "encoder", [encoder], source, identity, replicated=True),
             Component(name, "projector", [projectors[modality]], identity={"projector": recipe.projector}),
         ]
 

@@ -30,8 +30,10 @@ class Projector(nn.Module):
 
     def calibrate(self, features: Tensor) -> None:
         """`features` is rows x width. Too few distinct rows say nothing about the spread, and change nothing."""
+        if len(features) < _FEWEST_CALIBRATION_ROWS:
+            return
         spread, mean = torch.std_mean(features.double(), dim=0, correction=0)
-        if len(features) < _FEWEST_CALIBRATION_ROWS or spread.mean() <= 1e-3 * mean.abs().mean():
+        if spread.mean() <= 1e-3 * mean.abs().mean():
             return
         self.mean.copy_(mean)
         # The floor keeps a channel that happens to be still in the training data from blowing up later.

@@ -26,8 +26,11 @@ class Component:
     """Fingerprints and settings that a delta depends on, though the shapes of its tensors do not show them."""
     starts_neutral: bool = False
     """It changes no output until it is trained, so a checkpoint from an earlier stage may lack it."""
-    outside_engine: bool = False
-    """Frozen, and whole on every rank, so that each rank may call it as often as its own data needs."""
+    replicated: bool = False
+    """Frozen, and whole on every rank even under ZeRO-3, so each rank may call it as often as its own data needs.
+
+    The model's direct child that holds it must hold nothing but replicated components.
+    """
 
 
 @runtime_checkable
@@ -83,7 +86,7 @@ TextListener = Callable[[str], bool]
 class TunableModel(nn.Module, ABC):
     """A model that `DeepSpeedAgent` can train.
 
-    `forward` must call every module inside the engine, in the same order, whatever the batch holds. Under ZeRO,
+    `forward` must call every module that is not replicated, in the same order, whatever the batch holds. Under ZeRO,
     ranks that differ in this mix up each other's gradients without an error.
     """
 

@@ -1,0 +1,23 @@
+# Stage 1 on the Free Spoken Digit recordings.
+#   python examples/spoken_digits.py RECORDINGS
+#   python train.py --config examples/spoken_digits.yaml
+#   python examples/score.py runs/spoken_digits runs/spoken_digits_data/test.jsonl
+llm: HuggingFaceTB/SmolLM2-135M-Instruct
+encoders:
+  audio: openai/whisper-tiny
+stage: 1
+
+# One token holds the two halves of a word. Finer slices would learn each speaker's timing.
+tokens:
+  audio: 1
+stack:
+  audio: 2
+# The full window carries over to new voices a little better. `clip` encodes about ten times as fast.
+whisper_window: full
+
+data: runs/spoken_digits_data/train.jsonl
+save_path: runs/spoken_digits
+epochs: 3
+batch_size: 16
+lr: 1e-3
+logging_step: 20

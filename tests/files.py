@@ -1,0 +1,72 @@
+"""Small media files and rows."""
+
+import json
+import wave
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+
+def write_image(path, seed):
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    Image.fromarray(blocks).resize((32, 32), Image.Resampling.NEAREST).save(path)
+    return path
+
+
+def tone(hertz, seconds, rate=16000):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def write_wav(path, samples, rate=16000):
+    """`samples` is frames, or frames x channels."""
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1 if samples.ndim == 1 else samples.shape[1], 2, rate, 0, "NONE", ""))
+        file.writeframes((samples * 32767).round().astype("<i2").tobytes())
+    return path
+
+
+def write_video(path, shades, milliseconds=None, codec="ffv1"):
+    """Plain grey frames, ten a second unless their start times are given."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=10)
+        stream.width, stream.height, stream.pix_fmt = 48, 32, "bgr0" if codec == "ffv1" else "yuv420p"
+        if milliseconds:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        for index, shade in enumerate(shades):
+            frame = av.VideoFrame.from_ndarray(np.full((32, 48, 3), shade, np.uint8), format="rgb24")
+            if milliseconds:
+                frame.pts, frame.time_base = milliseconds[index], Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def chat(*turns, **media):
+    """A row whose turns alternate between the user and the assistant."""
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]
+    return {"messages": messages, **{key: [str(path) for path in paths] for key, paths in media.items()}}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def mixed_rows(folder):
+    """Eight rows: two with images, two with audio, one with video, one with all three, and two of text alone."""
+    images = [write_image(folder / f"{seed}.png", seed) for seed in range(3)]
+    audios = [write_wav(folder / f"{hertz}.wav", tone(hertz, hertz / 1000)) for hertz in (300, 700)]
+    videos = [write_video(folder / f"{first}.mkv", range(first, 250, 30)) for first in (0, 90)]
+    return [
+        chat("<image> What do you see?", "red", images=images[:1]),
+        chat("<image> and <image>", "green blue", "Which is left?", "green", images=images[1:]),
+        chat("What do you hear? <audio>", "low", audios=audios[:1]),
+        chat("Say hello", "hello", "And this? <audio>", "high one", audios=audios[1:]),
+        chat("<video> Describe it.", "left to right", videos=videos[:1]),
+        chat("<audio><video> or <image>?", "three", images=images[:1], audios=audios[:1], videos=videos[1:]),
+        chat("Say hello to the world!", "Grüße aus Köln"),
+        chat("one two", "three four five six seven"),
+    ]

@@ -1,0 +1,73 @@
+"""Trains many scenarios in one launch, on however many ranks it is given, and leaves checkpoints to compare."""
+
+import json
+import sys
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import distributed as dist
+
+from anytune import AnytuneError, DeepSpeedAgent, build_model
+from tests.reference import logits
+
+# For each update, each rank's rows. The ranks never hold the same modalities, and one is often text-only or empty.
+SHARES = [([0, 1], [6, 7]), ([6], [2, 3, 4]), ([0, 4], [2]), ([], [5, 1, 7]), ([7, 6], [0]), ([3, 5], [6])]
+
+
+def make(args):
+    return DeepSpeedAgent(build_model(args), args)
+
+
+def own_rows(rows, shares):
+    return [rows[index] for index in (shares[dist.get_rank()] if dist.get_world_size() > 1 else chain(*shares))]
+
+
+def train_by_hand(args, rows, out):
+    agent = make({**args, "total_steps": len(SHARES), "log_path": out / "log"})
+    accuracies = [agent.train_model(own_rows(rows, shares)) for shares in SHARES[:3]]
+    # Replies of unequal length, from different modalities, in the middle of the run.
+    prompts = [{**row, "messages": row["messages"][:1]} for row in (rows[0], rows[6])]
+    replies = {
+        index: agent.predict(prompts[index], max_new_tokens=3 + 4 * index).text
+        for index in ([dist.get_rank()] if dist.get_world_size() > 1 else [0, 1])
+    }
+    accuracies += [agent.train_model(own_rows(rows, shares)) for shares in SHARES[3:]]
+    agent.save_model(out / "last")
+    return {"accuracies": accuracies, "replies": replies, "census": agent.print_model_parameters().to_dict()}
+
+
+def fit(args, rows, out):
+    make({**args, "save_path": out}).fit()
+    return {}
+
+
+def carry_on(args, rows, out):
+    """Loads into a live engine, whose optimizer must take the loaded weights for its own."""
+    agent = make({**args, "total_steps": 2, "init_from": None})
+    agent.load_parameters(args["init_from"])
+    loaded = logits(agent.model, rows[:3]).float().tolist()
+    agent.save_model(out / "loaded")
+    for shares in SHARES[:2]:
+        agent.train_model(own_rows(rows, shares))
+    agent.save_model(out / "last")
+    return {"logits": loaded}
+
+
+def refuse(args, rows, out):
+    try:
+        fit(args, rows, out)
+    except AnytuneError as error:
+        return {"error": str(error)}
+
+
+def run_scenarios(job, out):
+    for name, (task, args) in job["scenarios"].items():
+        (out / name).mkdir(parents=True, exist_ok=True)
+        result = globals()[task](args, job["rows"], out / name)
+        (out / name / f"rank{dist.get_rank()}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    run_scenarios(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

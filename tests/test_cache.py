@@ -1,0 +1,74 @@
+"""A file is encoded once, until it or its encoding changes."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from anytune import DeepSpeedAgent, build_model
+from anytune.models.cache import FeatureCache
+from tests.files import chat, write_image, write_rows
+
+
+@pytest.fixture
+def train(zoo, tmp_path):
+    rows = [chat("<image>", "one", images=[write_image(tmp_path / f"{n}.png", n % 3)]) for n in range(4)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+
+    def run(**changes):
+        """How many pictures went through the encoder, and the weights at the end."""
+        args = {"llm": zoo["llama"], "encoders.image": zoo["dinov2"], "data": data, "epochs": 3, "precision": "fp32"}
+        args |= {"cache_dir": tmp_path / "cache", **changes}
+        model, seen = build_model(args), []
+        model.encoders["image"].tower.embeddings.register_forward_hook(lambda _, __, out: seen.append(len(out)))
+        DeepSpeedAgent(model, args).fit()
+        return sum(seen), model.projectors.state_dict()
+
+    return run
+
+
+def test_content_is_encoded_once_across_epochs_stages_and_runs(train, tmp_path):
+    uncached, expected = train(cache_features=False)
+    assert uncached >= 9 and not (tmp_path / "cache" / "features").exists()
+    cold, warm = train(), train()
+    assert (cold[0], warm[0], train(stage=1)[0]) == (3, 0, 0)
+    torch.testing.assert_close([cold[1], warm[1]], [expected] * 2, atol=1e-5, rtol=0)
+
+
+def test_a_changed_file_setting_or_encoder_is_encoded_afresh(train, zoo, tmp_path):
+    train()
+    write_image(tmp_path / "1.png", 9)
+    assert train()[0] == 1
+    for change in ({"image_size": 16}, {"layer.image": 1}, {"tokens.image": 2}, {"precision": "bf16"}):
+        assert train(**change)[0] == 3, change
+    twin = shutil.copytree(zoo["dinov2"], tmp_path / "twin")
+    assert train(**{"encoders.image": twin})[0] == 0
+    settings = twin / "preprocessor_config.json"
+    settings.write_text(settings.read_text().replace('"do_normalize": true', '"do_normalize": false'))
+    assert train(**{"encoders.image": twin})[0] == 3
+    save_file(
+        {name: 2 * value for name, value in load_file(twin / "model.safetensors").items()}, twin / "model.safetensors"
+    )
+    assert train(**{"encoders.image": twin})[0] == 3
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(train, tmp_path, capsys):
+    _, expected = train()
+    (shard,) = (tmp_path / "cache").rglob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert (train()[0], train()[0]) == (3, 0)
+    (tmp_path / "file").touch()
+    torch.testing.assert_close(train(cache_dir=tmp_path / "file")[1], expected, atol=1e-5, rtol=0)
+    assert "cannot cache features" in capsys.readouterr().err
+
+
+def test_writers_share_a_folder_in_few_files(tmp_path):
+    writers = FeatureCache(tmp_path), FeatureCache(tmp_path)
+    for index in range(600):
+        assert writers[index % 2].get(str(index)) is None
+        writers[index % 2].put(str(index), torch.full((2, 3), index))
+    for writer in writers:
+        writer.flush()
+    assert [int(writers[0].get(str(index))[0, 0]) for index in range(600)] == list(range(600))
+    assert len(list(tmp_path.iterdir())) == 4

@@ -1,0 +1,89 @@
+"""Flags and config files."""
+
+import re
+import sys
+
+import pytest
+
+from anytune import TrainOptions
+from anytune.agent.arguments import resolve_options
+from anytune.cli import main
+from tests.launch import ROOT, run
+
+
+def test_given_values_win_over_the_config_file(tmp_path):
+    config = tmp_path / "a.yaml"
+    config.write_text("lr: 1e-4\nepochs: 010\nsave_path: 2024\nencoders:\n  image: a\n  audio: b\ntokens.image: 4\n")
+    options = resolve_options({"encoders.audio": "c", "config": config, "seed": "3"})
+    assert (options.lr, options.epochs, options.seed, options.save_path.name) == (1e-4, 10, 3, "2024")
+    assert (options.encoders, options.tokens) == ({"image": "a", "audio": "c"}, {"image": 4})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("name", "text"), [("a.yaml", "lr: 0.5\r\n"), ("a.json", '{\r\n\t"lr": 0.5}')])
+def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert resolve_options({"config": tmp_path / name}).lr == 0.5
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("trian", "did you mean train?"),
+        ("train --epoch 3", "unknown flag --epoch; did you mean --epochs?"),
+        ("train --batch-size=3", "did you mean --batch_size?"),
+        ("train --encoder.image a", "did you mean --encoders.image?"),
+        ("train --lr", "expected one argument"),
+        ("train --lr fast", "lr should be a valid number (got 'fast')"),
+        ("train --lr nan", "lr should be a finite number"),
+        ("train --batch_size 0", "batch_size should be greater than 0"),
+        ("train --stage 2", "stage should be 1 (projectors) or 3"),
+        ("train --projector conv", "should be 'mlp' or 'linear'"),
+        ("train --llm a", "missing --data, --save_path"),
+        ("train --config nowhere.yaml", "cannot read nowhere.yaml"),
+        ("predict run --promt hello", "did you mean --prompt?"),
+        ("predict run --prompt <image>", "1 <image> marker but 'images' lists 0 files"),
+        ("census", "give a checkpoint or --llm"),
+        ("census run --lora_r 4", "--lora_r cannot be given"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(line, cause, capsys):
+    assert main(line.split()) == 2
+    out, err = capsys.readouterr()
+    assert not out and err.startswith("error: ") and cause in err
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("epoch: 3", "unknown option epoch; did you mean epochs?"),
+        ("encoders: {img: a}", "did you mean encoders.image?"),
+        ("encoders: a", "as in encoders.image"),
+        ("epochs: yes", "epochs should be a number"),
+        ("lr: 1\nlr: 2", "a.yaml:2: not valid YAML: the key 'lr' is given twice"),
+        ("encoders.image: a\nencoders: {image: b}", "encoders.image is given twice"),
+        ("lr: [1", "not valid YAML"),
+        ("- lr", "`option: value` pairs"),
+    ],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, cause, capsys):
+    (tmp_path / "a.yaml").write_text(text)
+    assert main(["train", "--config", str(tmp_path / "a.yaml")]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["train", "--lrr", "1"], ["predict", "--help"]])
+def test_help_and_a_misspelt_flag_import_nothing_slow(arguments):
+    imports = run([sys.executable, "-X", "importtime", "-m", "anytune", *arguments], expect=None).stderr
+    packages = set(re.findall(r"\| +(\w+)", imports))
+    assert "anytune" in packages and not packages & {"torch", "transformers", "deepspeed", "numpy", "av", "PIL"}
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(example):
+    assert resolve_options({"config": example}).llm
+
+
+def test_every_option_is_documented():
+    manual = (ROOT / "docs" / "options.md").read_text()
+    assert [name for name in TrainOptions.model_fields if f"`--{name}" not in manual] == []

@@ -1,0 +1,132 @@
+"""Ranks, ZeRO stages and micro-batches change speed and memory, never the weights."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from anytune.agent.ds_json import read_ds_config
+from tests.files import chat, write_rows
+from tests.launch import run, torchrun
+from tests.ranks_worker import run_scenarios
+
+pytestmark = [
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none"),
+]
+STAGES = ["zero0", "zero1", "zero2", "zero3"]
+PRESETS = [*STAGES, "zero2_offload", "zero3_offload"]
+SPLITS = {"whole": {}, "singles": {"micro_batch_size": 1}, "by_tokens": {"micro_batch_tokens": 90}}
+VARIANTS = {"stage1": {"stage": 1}, "untied": {"llm": "qwen3"}, "padded": {"llm": "bloom"}}
+
+
+@pytest.fixture(scope="module")
+def runs(model_args, zoo, rows, data, tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    presets = {}
+    for name in PRESETS:
+        config = read_ds_config(name)
+        if "zero3" in name:  # or parameters this small would never be partitioned
+            config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        (root / f"{name}.json").write_text(json.dumps(config))
+        presets[name] = {"ds_config_path": str(root / f"{name}.json")}
+
+    # LoRA of rank 3 on an odd vocabulary give a tensor that two ranks cannot share evenly.
+    targets = ["q_proj", "v_proj", "lm_head"]
+    base = {**model_args, "lr": 1e-3, "logging_step": 1, "cache_dir": str(root / "cache")}
+    whole_run = {**base, "data": str(data), "batch_size": 7, "epochs": 2}
+    odd = {**base, "llm": zoo["qwen3"], "lora_targets": targets}
+    later = {**odd, "init_from": str(root / "one" / "odd")}
+    variants = {name: {**base, **change, "llm": zoo[change.get("llm", "llama")]} for name, change in VARIANTS.items()}
+    broken = root / "broken.png"
+    broken.write_text("not a picture")
+    bad_data = write_rows(root / "bad.jsonl", [rows[0], chat("<image>", "one", images=[broken])])
+
+    one = {
+        "by_hand": ("train_by_hand", base | presets["zero0"]),
+        "fit": ("fit", whole_run | presets["zero0"]),
+        "odd": ("train_by_hand", odd | presets["zero0"]),
+        "carry_on": ("carry_on", later | presets["zero0"]),
+        **{name: ("train_by_hand", args | presets["zero0"]) for name, args in variants.items()},
+    }
+    two = {"refuse": ("refuse", {**base, "data": str(bad_data)})}
+    for name, preset in presets.items():
+        two |= {f"{name}-{split}": ("train_by_hand", base | preset | SPLITS[split]) for split in SPLITS}
+    for name in STAGES:
+        two[f"{name}-fit"] = ("fit", whole_run | presets[name] | {"cache_dir": str(root / name)})
+        two[f"{name}-carry_on"] = ("carry_on", later | presets[name])
+        two[f"{name}-bf16"] = ("carry_on", later | presets[name] | {"precision": "bf16"})
+    for name in ("zero2", "zero3"):
+        two |= {f"{name}-{variant}": ("train_by_hand", args | presets[name]) for variant, args in variants.items()}
+
+    run_scenarios({"rows": rows, "scenarios": one}, root / "one")
+    (root / "job.json").write_text(json.dumps({"rows": rows, "scenarios": two}))
+    run([*torchrun(), "-m", "tests.ranks_worker", root / "job.json", root / "two"], timeout=540)
+    return SimpleNamespace(one=root / "one", two=root / "two")
+
+
+def weights(folder, checkpoint="last"):
+    return load_file(folder / checkpoint / "delta.safetensors")
+
+
+def result(folder, rank=0):
+    return json.loads((folder / f"rank{rank}.json").read_text())
+
+
+def assert_same_run(folder, reference):
+    torch.testing.assert_close(weights(folder), weights(reference), atol=1e-5, rtol=0)
+    ours, theirs = (
+        [json.loads(line) for line in (run / "log" / "metrics.jsonl").read_text().splitlines()]
+        for run in (folder, reference)
+    )
+    for name in ("step", "loss", "accuracy", "lr", "grad_norm"):
+        assert [line[name] for line in ours] == pytest.approx([line[name] for line in theirs], rel=1e-4), name
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_two_ranks_with_different_modalities_end_as_one_rank_does(runs, preset, split):
+    folder, expected = runs.two / f"{preset}-{split}", result(runs.one / "by_hand")
+    assert_same_run(folder, runs.one / "by_hand")
+    for rank in (0, 1):
+        assert result(folder, rank)["accuracies"] == pytest.approx(expected["accuracies"])
+        assert result(folder, rank)["census"] == expected["census"]
+        assert result(folder, rank)["replies"] == {str(rank): expected["replies"][str(rank)]}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_other_models_too(runs, preset, variant):
+    assert_same_run(runs.two / f"{preset}-{variant}", runs.one / variant)
+
+
+@pytest.mark.parametrize("preset", STAGES)
+def test_fit_with_uneven_shares_and_a_rank_left_without_rows(runs, preset):
+    assert_same_run(runs.two / f"{preset}-fit", runs.one / "fit")
+    assert len(list((runs.two / f"{preset}-fit" / "log").glob("events.*"))) == 1
+
+
+@pytest.mark.parametrize("preset", STAGES)
+def test_a_delta_loads_into_a_live_engine(runs, preset):
+    folder, reference = runs.two / f"{preset}-carry_on", runs.one / "carry_on"
+    torch.testing.assert_close(weights(folder, "loaded"), weights(runs.one / "odd"), atol=0, rtol=0)
+    torch.testing.assert_close(result(folder, 1)["logits"], result(reference)["logits"], atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(folder), weights(reference), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("preset", STAGES)
+def test_bf16_loads_trains_and_saves_fp32_weights(runs, preset):
+    folder, start, expected = runs.two / f"{preset}-bf16", weights(runs.one / "odd"), weights(runs.one / "carry_on")
+    torch.testing.assert_close(weights(folder, "loaded"), start, atol=0, rtol=0)
+    ours, theirs = (
+        torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in (weights(folder), expected)
+    )
+    assert torch.cosine_similarity(ours, theirs, dim=0) > 0.9
+    assert 0.95 < ours.norm() / theirs.norm() < 1.05
+
+
+def test_a_bad_row_on_one_rank_stops_both(runs):
+    for rank in (0, 1):
+        assert "bad.jsonl:2: cannot read the image" in result(runs.two / "refuse", rank)["error"]
