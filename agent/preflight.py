@@ -46,7 +46,7 @@ def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> 
         for start in range(0, len(samples), span):
             found = []
             for report in model.prepare(ranks.share(samples[start : start + span])):
-                bar.update(min(ranks.size, bar.total - bar.n))
+                bar.update(min(ranks.size, len(samples) - bar.n))
                 idle &= report.skips
                 found += [report] if report.problem or report.cut else []
             for their_idle, theirs in ranks.gather((idle, found)):
