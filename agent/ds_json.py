@@ -47,10 +47,13 @@ class DeepSpeedJson:
             if not isinstance(self.get(block), dict | None):
                 raise self.error(f"{block} should be an object")
         for block in ("optimizer", "scheduler"):
-            if self.get(block) and not isinstance(self.get(f"{block}.type"), str):
-                raise self.error(f"the {block} block has no type")
             if not self.get(block):
                 self.tree.pop(block, None)
+                continue
+            if not isinstance(kind := self.get(f"{block}.type"), str) or not kind.isidentifier():
+                raise self.error(f"{block}.type should be the name of a class, not {kind!r}")
+            if strays := sorted(self.tree[block].keys() - {"type", "params", "legacy_fusion"}):
+                raise self.error(f"DeepSpeed would ignore {block}.{strays[0]}; settings belong in {block}.params")
 
     def get(self, path: str) -> Any:
         value: Any = self.tree

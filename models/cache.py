@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -33,7 +34,7 @@ class FeatureCache:
         self.folder = folder
         self._shard_of: dict[str, Path] = {}
         self._indexed: set[Path] = set()
-        self._listed_at: int | None = None
+        self._listed_at: tuple[int, float] | None = None
         self._unwritten: dict[str, Tensor] = {}
         self._unwritten_bytes = 0
         self._writable = True
@@ -74,9 +75,10 @@ class FeatureCache:
         self._unwritten, self._unwritten_bytes = {}, 0
 
     def _index_new_shards(self) -> None:
+        # A folder's time stamp can lag, above all on a network drive, so it is not trusted for long.
         with suppress(OSError):
-            if (changed_at := self.folder.stat().st_mtime_ns) != self._listed_at:
-                self._listed_at = changed_at
+            if (state := (self.folder.stat().st_mtime_ns, time.monotonic() // 5)) != self._listed_at:
+                self._listed_at = state
                 for path in sorted(set(self.folder.glob("*.safetensors")) - self._indexed):
                     self._index(path)
 

@@ -40,13 +40,18 @@ def probe(lm: Any, pad_id: int) -> Abilities:
     other, subject = (Example(ids, [IGNORE] * len(ids)) for ids in (tokens[:9], tokens[:_PREFIX] + tokens[9:]))
     with quiet_transformers(), torch.enable_grad():
         try:
-            alone = _run(lm, layouts.padded([subject], pad_id))[0]
+            single = layouts.padded([subject], pad_id)
+            alone, _ = _run(lm, single, single.slots[0])
+            _, looks_ahead = _run(lm, single, single.slots[0][:_PREFIX])
         except Exception as error:
             raise AnytuneError(f"the language model fails on a few tokens: {first_line(error)}") from error
+        if looks_ahead:
+            raise AnytuneError(f"{type(lm).__name__} is not causal: it would see the answers that it should predict")
 
         def is_exact(lay_out: Callable[[Sequence[Example]], Layout]) -> bool:
             try:
-                logits, leak = _run(lm, lay_out([other, subject]))
+                layout = lay_out([other, subject])
+                logits, leak = _run(lm, layout, layout.slots[1])
             except Exception:  # whatever the reason, this layout is not for this model
                 return False
             # Rounding hides a small leak from the logits, but a gradient is either exactly zero or it is not.
@@ -60,18 +65,17 @@ def probe(lm: Any, pad_id: int) -> Abilities:
     return Abilities(context_length(lm) if packs else None, window if shares else 0, pads_left)
 
 
-def _run(lm: Any, layout: Layout) -> tuple[Tensor, bool]:
-    """The last example's logits, and whether they depend on any token that is not its own."""
+def _run(lm: Any, layout: Layout, own: Tensor) -> tuple[Tensor, bool]:
+    """The logits at the slots `own`, and whether they depend on a token in any other slot."""
     seen: list[Tensor] = []
 
     def watch(embeddings: Tensor) -> Tensor:
         seen.append(embeddings.detach().requires_grad_())
         return seen[0].clone()
 
-    own = layout.slots[-1]
     logits = logits_at(lm, layout, own, watch).float()
     (gradient,) = torch.autograd.grad(logits.logsumexp(dim=1).sum(), seen[0])
-    return logits.detach(), bool(gradient.flatten(0, 1).cpu().index_fill(0, own, 0).any())
+    return logits.detach(), bool(gradient.flatten(0, 1).cpu().index_fill(0, own, 0).abs().gt(0).any())
 
 
 def _attention_window(lm: Any) -> int:

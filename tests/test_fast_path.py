@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anytune import build_model
+from anytune import AnytuneError, build_model
 from anytune.models import layouts
 from anytune.models.batch import IGNORE, Example, TokenBatch
 from anytune.models.probe import probe
@@ -61,6 +61,12 @@ def test_the_probe_finds_a_leak_too_small_to_show_in_the_logits(zoo, precision):
     assert probe(lm, 0).prefix_limit == 512
     lm.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1e-6 * output.cumsum(dim=1))
     assert probe(lm, 0).pack_limit is None
+
+
+@pytest.mark.parametrize(("family", "cause"), [("bert", "is not causal"), ("dinov2", "cannot load the language model")])
+def test_a_model_that_is_no_causal_lm_is_refused(zoo, family, cause):
+    with pytest.raises(AnytuneError, match=cause):
+        build_model({"llm": zoo[family]})
 
 
 def test_no_padding_is_computed_and_logits_exist_only_for_labels(model_args, rows):

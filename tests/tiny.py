@@ -151,4 +151,5 @@ class Zoo:
 
 
 def _language_model(name):
-    return hf.AutoModelForCausalLM.from_config(LMS[name]()), byte_bpe()
+    config = hf.BertConfig(**_LM, **_BLOCKS, intermediate_size=16) if name == "bert" else LMS[name]()
+    return hf.AutoModelForCausalLM.from_config(config), byte_bpe()
