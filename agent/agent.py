@@ -29,7 +29,7 @@ from anytune.data.rows import parse_row
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, plural
 from anytune.models.protocol import Batch, Reply, TextListener, TunableModel
-from anytune.options import Precision, Sampling
+from anytune.options import MODALITIES, Precision, Sampling
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +49,7 @@ class DeepSpeedAgent:
             self.load_parameters(options.init_from, strict=options.init_strict)
         if plan.samples:
             preflight.check_rows(model, plan.samples, ranks)
-            preflight.calibrate(model, plan.samples, self._delta.fresh_components(), options.seed, ranks)
+            preflight.calibrate(model, plan.samples, self._delta.uncalibrated(), options.seed, ranks)
         torch.manual_seed(options.seed * ranks.size + ranks.rank)
 
     @classmethod
@@ -126,13 +126,23 @@ class DeepSpeedAgent:
         progress.start()
         watch = Stopwatch(self._ranks.device)
         with watch.timing("data"):
-            if not isinstance(batch, Batch):
-                batch = self.model.processor(_as_samples(batch, plan.options.media_root or Path()))
+            processed = self._ranks.together(lambda: self._processed(batch, plan.options.media_root or Path()))
         with self._using_model(training=True):
-            figures = run_update(self.ds_engine, batch, plan.settings, self._ranks, watch)
+            figures = run_update(self.ds_engine, processed, plan.settings, self._ranks, watch)
         self._steps_done += 1
         progress.record(self._steps_done, figures, pbar)
         return figures.get("accuracy", float("nan"))
+
+    def _processed(self, batch: Batch | Sequence[Any], media_root: Path) -> Batch:
+        if isinstance(batch, Batch):
+            return batch
+        if not isinstance(batch, list | tuple):
+            raise AnytuneError(f"a batch should be a list of rows, not a {type(batch).__name__}")
+        samples = [
+            row if isinstance(row, Sample) else parse_row(row, f"row {number} of the batch", media_root)
+            for number, row in enumerate(batch, 1)
+        ]
+        return self.model.processor(samples)
 
     def save_model(self, path: PathLike, current_step: int | None = None) -> None:
         """Makes `path` one checkpoint folder: the delta, the tokenizer, the LM's config and the manifest."""
@@ -168,6 +178,8 @@ class DeepSpeedAgent:
         With `stream`, it yields the reply's text in pieces. `settings` are `max_new_tokens`, `temperature`, `top_p`,
         `top_k` and `seed`. Under ZeRO-3, every rank must call it, with the same number of prompts.
         """
+        for slip in settings.keys() & set(MODALITIES):
+            raise AnytuneError(f"unknown option {slip}; did you mean {slip}s=[...]?")
         sampling = Sampling(**settings)
         samples, is_batch = read_prompts(prompt, {"images": images, "audios": audios, "videos": videos})
         if stream and is_batch:
@@ -208,12 +220,3 @@ class DeepSpeedAgent:
         if self._run is None or self._progress is None:
             raise AnytuneError("an agent from a checkpoint has no engine; to train on, make one with init_from")
         return self._run, self._progress
-
-
-def _as_samples(rows: Sequence[Any], media_root: Path) -> list[Sample]:
-    if not isinstance(rows, list | tuple):
-        raise AnytuneError(f"a batch should be a list of rows, not a {type(rows).__name__}")
-    return [
-        row if isinstance(row, Sample) else parse_row(row, f"row {number} of the batch", media_root)
-        for number, row in enumerate(rows, 1)
-    ]

@@ -40,10 +40,10 @@ class Delta:
             if entry.tensor.requires_grad or name in self.loaded or entry.component.source is None
         }
 
-    def fresh_components(self) -> set[str]:
-        entries = self.entries()
-        names = {entry.component.name for entry in entries.values()}
-        return names - {entries[name].component.name for name in self.loaded}
+    def uncalibrated(self) -> set[str]:
+        """The components with buffers that no checkpoint has set."""
+        unset = [entry for name, entry in self.entries().items() if name not in self.loaded]
+        return {entry.component.name for entry in unset if not entry.is_parameter}
 
     def save(self, folder: Path, step: int) -> None:
         entries = self.entries()

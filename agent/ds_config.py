@@ -56,6 +56,8 @@ def configure(config: dict[str, Any], options: TrainOptions, rows: int | None, h
     json.settle("gradient_clipping", "max_grad_norm", default=1.0)
     precision = _precision(json, hardware)
     _zero(json, hardware)
+    if precision == "fp16" and not json.get("zero_optimization.stage"):
+        raise json.error("in fp16 without ZeRO, DeepSpeed does not scale the loss, and gradients vanish; use stage 1")
     tokens = options.micro_batch_tokens or (4096 if hardware.has_gpu else 1024)
     return EngineSettings(json.finished(), total, warmup, batch_size, micro_batch_size, tokens, lr, precision)
 
@@ -99,9 +101,13 @@ def _optimizer(json: DeepSpeedJson) -> float:
     """Completes the optimizer block, and returns the peak learning rate."""
     json.fill("optimizer.type", "AdamW")
     peak_key = _PEAK_LR_KEYS.get(str(json.get("scheduler.type")).lower())
+    if isinstance(peaks := json.get(f"scheduler.params.{peak_key}"), list) and len(peaks) == 1:
+        json.set(f"scheduler.params.{peak_key}", peaks[0])  # a rate for each parameter group, and there is one
     peak = json.agreed(f"scheduler.params.{peak_key}", "lr") if peak_key else None
     base = json.agreed("optimizer.params.lr", "lr")
     lr = next(value for value in (peak, base, STAGES[json.options.stage].lr) if value is not None)
+    if not lr:
+        raise json.error("the learning rate is 0, so nothing would learn")
     json.fill("optimizer.params.lr", lr)
     json.settle("optimizer.params.weight_decay", "weight_decay", default=0.0)
     if json.get("optimizer.type").lower() in ("adam", "adamw"):

@@ -60,7 +60,7 @@ def start_engine(model: nn.Module, whole: Sequence[nn.Module], settings: EngineS
                 config=settings.config,
                 lr_scheduler=None if "scheduler" in settings.config else schedule,
             )
-    except (AssertionError, AttributeError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError) as error:
         raise AnytuneError(f"DeepSpeed refuses {source}: {error}") from error
 
     _CLAIMED.add(model)

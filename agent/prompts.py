@@ -16,7 +16,11 @@ Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 def read_prompts(prompt: Any, media: Mapping[str, Any]) -> tuple[list[Sample], bool]:
     """The conversations to answer, and whether they came as a batch."""
-    media = {key: files for key, files in media.items() if files}
+    media = {
+        key: files
+        for key, files in media.items()
+        if not (files is None or (isinstance(files, list | tuple) and not files))
+    }
     if not isinstance(prompt, list | tuple) or _is_conversation(prompt):
         return [parse_prompt({**_as_row(prompt), **media}, "the prompt")], False
     if media:

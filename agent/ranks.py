@@ -74,16 +74,23 @@ class Ranks:
         if self.size > 1:
             dist.broadcast(tensor, src=0)
 
-    def on_first(self, work: Callable[[], object]) -> None:
-        """Rank 0 does the work while the others wait. If it meets a user's error, every rank raises that."""
-        problem = None
+    def together(self, work: Callable[[], T]) -> T:
+        """Each rank does its own work. If any meets a user's error, all raise it, and so stay in step."""
         try:
-            if self.rank == 0:
-                work()
+            result = work()
         except AnytuneError as error:
-            problem = error
-        if message := self.gather(problem and str(problem))[0]:
-            raise problem or AnytuneError(message)
+            self._first_problem(str(error))
+            raise
+        if problem := self._first_problem(None):
+            raise AnytuneError(problem)
+        return result
+
+    def on_first(self, work: Callable[[], object]) -> None:
+        """Rank 0 does the work while the others wait."""
+        self.together(work if self.rank == 0 else lambda: None)
+
+    def _first_problem(self, own: str | None) -> str | None:
+        return next(filter(None, self.gather(own)), None) if self.table([own is not None]).any() else None
 
 
 def _form_group(device: torch.device) -> None:

@@ -32,6 +32,8 @@ def write_checkpoint(
     folder: Path, delta: dict[str, Tensor], manifest: Manifest, assets: Callable[[Path], None]
 ) -> None:
     """Everything is written beside `folder` first, so a failed write harms nothing that is there."""
+    if (folder / LAST).exists() or (folder.name == LAST and folder.is_symlink()):
+        raise AnytuneError(f"{folder} stands for the last checkpoint of a run; save to a folder of its own")
     draft = folder.absolute().parent / f".{uuid.uuid4().hex}.partial"
     try:
         draft.mkdir(parents=True)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from anytune.errors import AnytuneError
 from anytune.models.protocol import Batch, StepOutput
 
 _PHASES = ("data", "forward", "backward", "optimizer")
+# Engines that hold the gradients of an update that failed. DeepSpeed has no way to drop them under every stage.
+_UNFINISHED: WeakSet[Any] = WeakSet()
 
 
 class Stopwatch:
@@ -37,6 +40,8 @@ class Stopwatch:
 
 def run_update(engine: Any, batch: Batch, settings: EngineSettings, ranks: Ranks, watch: Stopwatch) -> dict[str, float]:
     """Returns the update's figures, which are the same on every rank."""
+    if engine in _UNFINISHED:
+        raise AnytuneError("an earlier update failed midway; save the model, and go on in a new agent with init_from")
     micro_batches = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)
     own_counts = batch.counts
     table = ranks.table([len(micro_batches), batch.tokens, *own_counts.values()])
@@ -46,6 +51,7 @@ def run_update(engine: Any, batch: Batch, settings: EngineSettings, ranks: Ranks
         raise AnytuneError("the batch holds nothing to learn from, on any rank")
     micro_batches += [batch.emptied()] * (int(table[:, 0].max()) - len(micro_batches))
 
+    _UNFINISHED.add(engine)
     sums: dict[tuple[str, str], Any] = defaultdict(float)
     for index, micro_batch in enumerate(micro_batches, 1):
         engine.set_gradient_accumulation_boundary(index == len(micro_batches))
@@ -65,6 +71,7 @@ def run_update(engine: Any, batch: Batch, settings: EngineSettings, ranks: Ranks
     figures["lr"] = engine.get_lr()[0]
     with watch.timing("optimizer"):
         figures["grad_norm"] = _step(engine, settings, figures["loss"])
+    _UNFINISHED.remove(engine)
     seconds = dict(zip(_PHASES, ranks.table(list(watch.seconds.values())).mean(dim=0).tolist(), strict=True))
     figures["tokens_per_second"] = tokens / sum(seconds.values())
     return figures | {f"time/{phase}": value for phase, value in seconds.items()}

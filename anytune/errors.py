@@ -3,16 +3,23 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+# What other trainers call our options.
+_HABITS = {"learning_rate": "lr", "model_name_or_path": "llm", "num_train_epochs": "epochs", "output_dir": "save_path"}
+
 
 class AnytuneError(Exception):
     """A mistake in options, data or files. The message names the cause; the command line prints it and exits 2."""
 
 
-def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that `word` is most likely a misspelling of."""
-    by_lower = {name.lower(): name for name in known}
-    matches = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
-    return by_lower[matches[0]] if matches else None
+    by_spelling = {_spelling(name): name for name in known}
+    matches = get_close_matches(_HABITS.get(_spelling(word), _spelling(word)), by_spelling, n=1, cutoff=cutoff)
+    return by_spelling[matches[0]] if matches else None
+
+
+def _spelling(name: str) -> str:
+    return name.lower().lstrip("-").replace("-", "_")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

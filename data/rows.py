@@ -12,7 +12,7 @@ from anytune.options import MODALITIES, Modality
 from anytune.textfile import is_unicode
 
 ROLES = ("system", "user", "assistant", "tool")
-_ROW_KEYS = ("messages", *(f"{modality}s" for modality in MODALITIES), "id", "tools")
+_ROW_KEYS = ("messages", *(f"{modality}s" for modality in MODALITIES), "tools")
 _MARKER = re.compile(rf"(\\?<(?:{'|'.join(MODALITIES)})>)")
 
 
@@ -100,7 +100,7 @@ def _existing_file(item: Any, key: str, root: Path) -> Path:
     name = item.get("path") if isinstance(item, Mapping) else item
     if not isinstance(name, str | os.PathLike) or not name:
         raise AnytuneError(f'each item of {key!r} should be a path, or an object with a "path"')
-    path = root / name
+    path = root / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a file named ~x)
     # Unlike Path.is_file, this answers False for a name that is too long.
     if not os.path.isfile(path):  # noqa: PTH113
         raise AnytuneError(f"no such file: {str(path)[:300]}")

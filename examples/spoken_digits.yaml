@@ -4,7 +4,7 @@
 #   python examples/score.py runs/spoken_digits runs/spoken_digits_data/test.jsonl
 llm: HuggingFaceTB/SmolLM2-135M-Instruct
 encoders:
-  audio: openai/whisper-tiny
+  audio: openai/whisper-small
 stage: 1
 
 # One token holds the two halves of a word. Finer slices would learn each speaker's timing.
@@ -12,8 +12,8 @@ tokens:
   audio: 1
 stack:
   audio: 2
-# The full window carries over to new voices a little better. `clip` encodes about ten times as fast.
-whisper_window: full
+# On new voices this does better than whisper-tiny on its full 30 s window, and it is no slower.
+whisper_window: clip
 
 data: runs/spoken_digits_data/train.jsonl
 save_path: runs/spoken_digits

@@ -21,7 +21,7 @@ from anytune.models.probe import context_length, probe
 from anytune.models.processor import Processor
 from anytune.models.projector import Projector
 from anytune.models.protocol import Component, TunableModel
-from anytune.options import STAGES, Recipe, TrainOptions
+from anytune.options import STAGES, Modality, Recipe, TrainOptions
 
 _DEFAULT_MAX_LENGTH = 2048
 _FEATURES_VERSION = 1  # raise it when decoding or pooling changes, to retire old caches
@@ -56,6 +56,7 @@ def assemble(
         components.append(Component("lora", "lora", adapters, identity=settings, starts_neutral=True))
 
     encoders = load_encoders(recipe, device, dtype)
+    _warn_of_idle_options(recipe, encoders)
     projectors, caches = {}, {}
     for modality, encoder in encoders.items():
         source, name = recipe.encoders[modality], f"projector.{modality}"
@@ -86,6 +87,14 @@ def _seeded(seed: int, component: str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(zlib.crc32(f"{seed} {component}".encode()))
         yield
+
+
+def _warn_of_idle_options(recipe: Recipe, encoders: dict[Modality, Encoder]) -> None:
+    given = recipe.model_dump(exclude_defaults=True)
+    names = [f"{group}.{modality}" for group in ("tokens", "stack", "layer") for modality in given.get(group, ())]
+    names += [name for name in ("image_size", "video_frames", "whisper_window") if name in given]
+    if idle := [name for name in names if not any(name in encoder.settings for encoder in encoders.values())]:
+        log.warning(f"no encoder of this model uses {', '.join(idle)}")
 
 
 def _filler_id(lm: Any, tokenizer: Any) -> int:

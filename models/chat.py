@@ -6,6 +6,7 @@ would fail where one text occurs twice, or where the template trims it.
 
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -47,21 +48,44 @@ class ChatFormat:
             tokenizer.chat_template = ("{{ bos_token }}" if wants_bos else "") + _PLAIN_TEMPLATE
 
         history = [_plain(_QUESTION), _plain(_REPLY), _plain(_QUESTION)]
-        rendered = self._apply(history, None, False)
-        self._has_generation_prompt = rendered != self._apply(history, None, True)
-        # Some tokenizers leave their role tokens unflagged, so those that the template writes count too.
-        controls = {
-            token.content
-            for token in tokenizer.added_tokens_decoder.values()
-            if token.content.strip() and (token.special or token.content in rendered)
-        }
+        controls = _control_tokens(tokenizer, self._apply(history, None, False))
         self.control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self._end_of_turn = re.compile(rf"\s*(?:{self.control.pattern})")
+        self._prompt_surplus = self._find_prompt_surplus()
 
         example = self.render(Sample("the chat template", (_QUESTION, _REPLY, _QUESTION, _REPLY)))
         answers = [example.text[start:end] for start, end in example.answers]
         self.end_tokens = {self.control.findall(answer)[-1] for answer in answers}
-        self.pads_answers = " Hello" in answers[-1] or "Hello " in answers[-1]
+        before, _, after = answers[-1].partition("Hello")
+        self._pads_answers = before.endswith(" ") or after.startswith(" ")
+        self._scaffold = self._decode(tokenizer.encode(before.strip(" "), add_special_tokens=False))
+
+    def _find_prompt_surplus(self) -> str | None:
+        """The end of the generation prompt that an answered turn lacks, such as an opened `<think>`.
+
+        Prompts leave it off, so that prediction starts from what training saw. None means that the generation prompt
+        is of no use: the template has none, or writes earlier turns differently for it.
+        """
+        question = [_plain(_QUESTION)]
+        prompt = self._apply(question, None, True)
+        answered = self._apply([*question, _plain(_REPLY)], None, False)
+        if prompt == self._apply(question, None, False):
+            return None
+        common = sum(takewhile(bool, map(str.__eq__, prompt, answered)))
+        for token in self.tokenizer.added_tokens_decoder.values():
+            start = prompt.rfind(token.content)
+            if 0 <= start < common < start + len(token.content):
+                common = start
+        return prompt[common:] if common > prompt.rfind("Hi") + 1 else None
+
+    def answer_text(self, ids: list[int]) -> str:
+        """What the model wrote, less what the template puts around every answer, such as an empty `<think>` block."""
+        text = self._decode(ids)
+        text = text.strip(" ") if self._pads_answers else text
+        return "" if self._scaffold.startswith(text) else text.removeprefix(self._scaffold)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def render(self, sample: Sample) -> Rendering:
         """The whole conversation, with its answers located."""
@@ -77,8 +101,8 @@ class ChatFormat:
         return _read_marks(self._close_answers(self._prompt(messages, sample)))
 
     def _prompt(self, messages: list[dict[str, str]], sample: Sample) -> str:
-        if self._has_generation_prompt:
-            return self._apply(messages, sample.tools, True)
+        if self._prompt_surplus is not None:
+            return self._apply(messages, sample.tools, True).removesuffix(self._prompt_surplus)
         answered = self._apply([*messages, {"role": "assistant", "content": self._marked(_REPLY)}], sample.tools, False)
         return answered[: answered.rindex(_ANSWER)].rstrip(" ")
 
@@ -88,12 +112,11 @@ class ChatFormat:
         text = _plain(message)["content"]
         if not self.parse_control_tokens:
             text = self.control.sub(lambda match: _TYPED + match[0], text)
-        if not text.strip():
+        if message.role != "assistant":
             return text
         # Marks go inside the outer white space, so that a template which trims it still can.
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-        opening, closing = (_ANSWER, _ANSWER_END) if message.role == "assistant" else ("", _SAID)
-        return text[:start] + opening + text[start:end] + closing + text[end:]
+        return text[:start] + _ANSWER + text[start:end] + _ANSWER_END + text[end:]
 
     def _apply(self, messages: list[dict[str, str]], tools: Any, add_generation_prompt: bool) -> str:
         try:
@@ -106,8 +129,9 @@ class ChatFormat:
     def _verify(self, sample: Sample, marked: str) -> None:
         messages = [_plain(message) for message in sample.messages]
         answers = sum(message["role"] == "assistant" for message in messages)
-        others = sum(message["role"] != "assistant" and bool(message["content"].strip()) for message in messages)
-        if marked.count(_ANSWER_END) != answers or marked.count(_SAID) < others:
+        stand_ins = [{"role": message.role, "content": _SAID} for message in sample.messages]
+        written = self._apply(stand_ins, sample.tools, False).count(_SAID)
+        if marked.count(_ANSWER_END) != answers or written < len(messages):
             raise AnytuneError("the LM's chat template leaves out a message; it may not know that role")
         if marked.count(MEDIA) != len(sample.media):
             raise AnytuneError("the LM's chat template drops or repeats a media marker")
@@ -143,6 +167,16 @@ class ChatFormat:
             else:
                 raise AnytuneError("the tokenizer has no token to end an answer with; give it an eos_token")
         return "".join(pieces)
+
+
+def _control_tokens(tokenizer: Any, rendered: str) -> set[str]:
+    """Special tokens, and unflagged ones that the template writes, since some tokenizers flag no role tokens.
+
+    Of those, paired tags such as `<think>` and `</think>` are left out, as messages are meant to hold them.
+    """
+    added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
+    paired = {tag for end in added if end.startswith("</") and f"<{end[2:]}" in added for tag in (end, f"<{end[2:]}")}
+    return {token for token, special in added.items() if special or (token in rendered and token not in paired)}
 
 
 def _plain(message: Message) -> dict[str, str]:

@@ -44,13 +44,14 @@ class Generator:
         room = context_length(self.lm) - width
         if room < 1:
             raise AnytuneError(f"a prompt has {width} tokens, and the LM takes only {context_length(self.lm)}")
+        samples = sampling.temperature > 1e-5  # anything colder is greedy in effect, and would overflow
         config = GenerationConfig(
             max_new_tokens=min(sampling.max_new_tokens, room),
             eos_token_id=self.stop_ids,
             pad_token_id=self.pad_id,
             use_cache=True,
-            do_sample=sampling.temperature > 0,
-            **(sampling.model_dump(include={"temperature", "top_p", "top_k"}) if sampling.temperature > 0 else {}),
+            do_sample=samples,
+            **(sampling.model_dump(include={"temperature", "top_p", "top_k"}) if samples else {}),
         )
         stream = _Stream(lambda ids: self._reply(ids[width:]).text, listener) if listener else None
         first_pass = True
@@ -75,8 +76,7 @@ class Generator:
 
     def _reply(self, ids: list[int]) -> Reply:
         length = _length_before(ids, self.stop_ids)
-        text = self.chat.tokenizer.decode(ids[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return Reply(text.strip(" ") if self.chat.pads_answers else text, "stop" if length < len(ids) else "length")
+        return Reply(self.chat.answer_text(ids[:length]), "stop" if length < len(ids) else "length")
 
 
 def _length_before(ids: list[int], stop_ids: Collection[int]) -> int:

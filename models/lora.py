@@ -1,19 +1,23 @@
 """LoRA on the language model, through PEFT."""
 
+import re
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import AnytuneError, first_line, suggestion
+from anytune.models.pretrained import quiet_transformers
 from anytune.options import Recipe
 
 
 def add_lora(lm: Any, recipe: Recipe) -> list[nn.Module]:
     """Changes `lm` in place, without a wrapper, and returns the modules that hold the new weights."""
-    linears = {name: module for name, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    linears = _linears_that_text_passes(lm)
     targets = _named(linears, recipe.lora_targets) if recipe.lora_targets else _attention_projections(lm, linears)
     if not targets:
         raise AnytuneError(
@@ -24,7 +28,8 @@ def add_lora(lm: Any, recipe: Recipe) -> list[nn.Module]:
         r=recipe.lora_r,
         lora_alpha=recipe.lora_alpha,
         lora_dropout=recipe.lora_dropout,
-        target_modules=targets,
+        # PEFT would shorten a list to suffixes, which could match other layers.
+        target_modules="|".join(map(re.escape, targets)),
         fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in targets),
     )
     try:
@@ -32,6 +37,17 @@ def add_lora(lm: Any, recipe: Recipe) -> list[nn.Module]:
     except ValueError as error:
         raise AnytuneError(f"cannot add LoRA to {recipe.llm}: {first_line(error)}") from error
     return [part for layer in lm.modules() if isinstance(layer, LoraLayer) for part in (layer.lora_A, layer.lora_B)]
+
+
+def _linears_that_text_passes(lm: Any) -> dict[str, nn.Module]:
+    """LoRA could never learn anywhere else, such as in a vision tower that the LM came with."""
+    linears = {name: module for name, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    called: set[nn.Module] = set()
+    with ExitStack() as hooks, quiet_transformers(), torch.no_grad():
+        for module in linears.values():
+            hooks.enter_context(module.register_forward_pre_hook(lambda layer, _: called.add(layer)))
+        lm(input_ids=torch.arange(8, device=lm.device)[None], use_cache=False)
+    return {name: module for name, module in linears.items() if module in called}
 
 
 def _attention_projections(lm: Any, linears: dict[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -51,11 +51,13 @@ class Batch(Protocol):
         """A batch of no samples, with which a rank keeps in step with those that have more to do."""
 
 
-@dataclass(frozen=True)
-class StepOutput:
-    """Sums and not means, so that how an update is split cannot change its result."""
+class StepOutput(NamedTuple):
+    """Sums and not means, so that how an update is split cannot change its result.
 
-    losses: Mapping[str, Tensor]
+    DeepSpeed starts its own part of the backward pass from tensors that it finds in tuples and dicts, and nowhere else.
+    """
+
+    losses: dict[str, Tensor]
     """Each is divided by its count over the whole update. The model trains on their total."""
     metrics: Mapping[str, tuple[Tensor, int]]
     """Sum and count. `accuracy` is in percent."""
@@ -110,7 +112,7 @@ class TunableModel(nn.Module, ABC):
         return (RowReport(sample.origin) for sample in samples)
 
     def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
-        """Fit the buffers of the `fresh` components, which have never been trained, to the data."""
+        """Fit the buffers of the `fresh` components, which no checkpoint has set, to the data."""
 
     def save_assets(self, folder: Path) -> None:
         """Write what belongs beside a delta, such as the tokenizer."""

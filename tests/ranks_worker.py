@@ -5,6 +5,7 @@ import sys
 from itertools import chain
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed as dist
 
@@ -26,6 +27,8 @@ def own_rows(rows, shares):
 def train_by_hand(args, rows, out):
     agent = make({**args, "total_steps": len(SHARES), "log_path": out / "log"})
     accuracies = [agent.train_model(own_rows(rows, shares)) for shares in SHARES[:3]]
+    with pytest.raises(AnytuneError, match="no assistant message"):  # on every rank, which then all go on
+        agent.train_model([rows[0] if dist.get_rank() else {"messages": rows[7]["messages"][:1]}])
     # Replies of unequal length, from different modalities, in the middle of the run.
     prompts = [{**row, "messages": row["messages"][:1]} for row in (rows[0], rows[6])]
     replies = {

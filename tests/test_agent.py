@@ -95,6 +95,22 @@ def test_lora_goes_on_the_lms_attention_alone(model_args, zoo, family, expected)
     assert all(host.startswith("lm.") and "mlp" not in host for host in hosts)
 
 
+@pytest.mark.parametrize("targets", [[], ["q_proj"]])
+def test_lora_stays_off_a_vision_tower_that_the_lm_came_with(zoo, targets):
+    model = build_model({"llm": zoo["gemma3_with_tower"], "lora_targets": targets})
+    names = [name for name, _ in model.named_parameters()]
+    assert {("lora" in name, "vision_tower" in name) for name in names} == {
+        (True, False),
+        (False, True),
+        (False, False),
+    }
+
+
+def test_options_that_no_encoder_uses_are_reported(model_args, zoo, capsys):
+    build_model({**model_args, "encoders": {"image": zoo["vit"]}, "tokens": {"image": 2, "audio": 2}})
+    assert "no encoder of this model uses tokens.audio, video_frames, whisper_window" in capsys.readouterr().err
+
+
 def test_fit_logs_and_saves(make_agent, data, tmp_path, capsys):
     make_agent(
         data=data, batch_size=3, epochs=2, max_steps=None, logging_step=4, save_steps=4, save_path=tmp_path
@@ -144,6 +160,8 @@ def test_features_are_standardised_on_the_data_once(make_agent, zoo, tmp_path):
     first.save_model(tmp_path / "one")
     second = make_agent(encoders={}, init_from=tmp_path / "one", data=write_rows(tmp_path / "b.jsonl", rows[:6]))
     assert torch.equal(second.model.projectors["image"].mean, projector.mean)
+    reshaped = {"init_from": tmp_path / "one", "init_strict": False, "stack.image": 1}
+    assert make_agent(encoders={}, data=tmp_path / "a.jsonl", **reshaped).model.projectors["image"].mean.any()
 
 
 def test_a_run_never_overwrites_another(make_agent, data, tmp_path):
@@ -189,6 +207,8 @@ def test_a_loss_that_is_not_finite_stops_before_it_reaches_the_weights(make_agen
     with pytest.raises(AnytuneError, match="the loss is not finite in step 1"):
         agent.train_model(rows)
     torch.testing.assert_close(parameters(agent), before, atol=0, rtol=0)
+    with pytest.raises(AnytuneError, match="an earlier update failed midway"):
+        agent.train_model(rows)
 
 
 @pytest.mark.parametrize(

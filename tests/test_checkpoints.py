@@ -186,6 +186,12 @@ def test_saving_replaces_a_checkpoint_and_nothing_else(make_agent, rows, zoo, tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "base"]
 
 
+@pytest.mark.parametrize("name", ["", "last"])
+def test_saving_cannot_take_over_a_runs_last_checkpoint(stage_one, make_agent, name):
+    with pytest.raises(AnytuneError, match="stands for the last checkpoint of a run"):
+        make_agent().save_model(stage_one[0] / name)
+
+
 def test_last_is_a_pointer_file_where_links_cannot_be_made(make_agent, data, tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise PermissionError

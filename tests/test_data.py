@@ -25,7 +25,7 @@ def folder(tmp_path):
 
 def test_media_take_their_markers_places(folder):
     row = chat("<image> and <audio>, \\<video>", "x", "<image>", "y", audios=["c.wav"])
-    row |= {"images": ["a.png", {"path": "b.png"}], "id": 7, "source": "mine"}
+    row |= {"images": ["a.png", {"path": "b.png"}], "id": 7, "idx": 3, "source": "mine"}
     (sample,) = read_samples([write_rows(folder / "rows.jsonl", [row])])
     first = (Media("image", folder / "a.png"), " and ", Media("audio", folder / "c.wav"), ", ", "<video>")
     assert [message.parts for message in sample.messages] == [

@@ -83,7 +83,14 @@ def test_the_json_speaks_where_no_flag_does():
     settings = settle(config | {"optimizer": {"type": "Adam", "params": {"lr": 0.5}}})
     assert (settings.batch_size, settings.micro_batch_size, settings.lr, settings.precision) == (12, 3, 0.5, "bf16")
     assert settle({"bf16": {"enabled": False}}, hardware=GPU).precision == "fp32"
-    assert settle({}, hardware=Hardware(1, "fp16", True)).precision == "fp16"
+    assert settle(scheduler("WarmupLR", warmup_max_lr=[0.3])).lr == 0.3
+
+
+def test_an_older_gpu_gets_fp16_but_only_with_zero():
+    older = Hardware(1, "fp16", has_gpu=True)
+    assert settle(read_ds_config("zero2"), hardware=older).precision == "fp16"
+    with pytest.raises(AnytuneError, match="does not scale the loss"):
+        settle({}, hardware=older)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +125,7 @@ def test_a_conflict_names_the_flag_and_the_key(config, flag, value, key):
         ({"optimizer": "Adam"}, "optimizer should be an object"),
         ({"scheduler": {"params": {}}}, "scheduler.type should be the name of a class"),
         ({"optimizer": {"type": "Adam", "lr": 0.1}}, "would ignore optimizer.lr"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 0}}}, "learning rate is 0"),
         ({"fp16": {"enabled": True}}, "fp16 needs a GPU"),
         (scheduler("WarmupDecayLR", total_num_steps=2), "total_num_steps is 2, but the run has 7 steps"),
     ],
@@ -172,3 +180,17 @@ def test_the_engine_starts_above_zero_and_reaches_the_rate_asked_for(agent_with,
 def test_what_deepspeed_refuses_is_a_users_error(agent_with, config):
     with pytest.raises(AnytuneError, match=r"(?s)DeepSpeed refuses .*ds.json.*(overlap_com|Adan)"):
         agent_with(config)
+
+
+def test_deepspeed_takes_its_part_in_the_backward_pass(agent_with, rows, tmp_path):
+    """Without it, this optimizer counts early micro-batches twice, and the timers fail."""
+    config = {
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": {"stage": 1},
+        "wall_clock_breakdown": True,
+    }
+    norms = []
+    for size in (1, 4):
+        agent_with(config, precision="bf16", micro_batch_size=size).train_model(rows[6:] * 2)
+        norms.append(json.loads((tmp_path / "metrics.jsonl").read_text())["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=0.03)

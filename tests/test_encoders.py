@@ -140,6 +140,7 @@ def test_the_model_learns_a_videos_direction(make_agent, quick_learner, tmp_path
         ("image", "dinov2", {"layer": {"image": 3}}, "no layer 3"),
         ("audio", "whisper", {"layer": {"audio": 0}}, "no layer 0"),
         ("image", "dinov2", {"image_size": 4}, "fails on a blank input"),
+        ("image", "dinov2", {"tokens": {"image": 17}}, "16 patches for a picture, too few"),
         ("video", "vit", {"tokens": {"video": 12}}, r"tokens.video \(12\) should be a multiple of video_frames"),
     ],
 )

@@ -142,6 +142,34 @@ def test_a_template_that_drops_earlier_reasoning():
 
 
 @pytest.mark.parametrize(
+    ("opening", "scaffold"),
+    [("<think>\\n", ""), ("<think>", "</think>"), ("", "<think>\\n</think>"), ("", "final<|im_start|>")],
+)
+def test_prediction_starts_where_training_did_and_drops_the_templates_scaffold(opening, scaffold):
+    tokenizer = tiny.byte_bpe(
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+        "{{ ('SCAFFOLD' if m.role == 'assistant' else '') + m.content + '<|im_end|>' }}{% endfor %}"
+        "{{ '<|im_start|>assistant\\nOPENING' if add_generation_prompt }}".replace("SCAFFOLD", scaffold).replace(
+            "OPENING", opening
+        )
+    )
+    tokenizer.add_tokens(["<think>", "</think>"])
+    ids, example = encode(tokenizer, chat("one", "two </think>"))
+    processor = processor_for(tokenizer)
+    prompt = processor.prompt(parse_prompt(chat("one"), "prompt")).ids
+    assert prompt + [target for target in example.targets if target != IGNORE] == ids
+    assert processor.chat.answer_text(ids[len(prompt) :]) == "two </think>"
+    assert ids[-2] == tokenizer.convert_tokens_to_ids("</think>")
+
+
+def test_a_template_may_take_a_switch_out_of_the_system_message():
+    tokenizer = tiny.byte_bpe(tiny.CHATML.replace("m['content']", "m['content'].replace('/quick', '').rstrip()"))
+    row = chat("one", "two")
+    row["messages"].insert(0, {"role": "system", "content": "Be brief. /quick"})
+    assert answers(tokenizer, encode(tokenizer, row)[1]) == [("two", "<|im_end|>")]
+
+
+@pytest.mark.parametrize(
     ("tokenizer", "cause"),
     [
         (tiny.sentencepiece_bpe(), "leaves out a message"),

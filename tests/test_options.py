@@ -33,6 +33,8 @@ def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
         ("train --epoch 3", "unknown flag --epoch; did you mean --epochs?"),
         ("train --batch-size=3", "did you mean --batch_size?"),
         ("train --encoder.image a", "did you mean --encoders.image?"),
+        ("train --learning_rate 1", "did you mean --lr?"),
+        ("train --val_data a", "unknown flag --val_data; see"),
         ("train --lr", "expected one argument"),
         ("train --lr fast", "lr should be a valid number (got 'fast')"),
         ("train --lr nan", "lr should be a finite number"),

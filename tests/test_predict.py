@@ -94,6 +94,7 @@ def test_sampling_follows_its_seed_and_leaves_the_global_one_alone(learnt):
     state = torch.get_rng_state()
     texts = [agent.predict("one two", temperature=9.0, seed=seed, max_new_tokens=9).text for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2] and torch.equal(state, torch.get_rng_state())
+    assert agent.predict("Say hello", temperature=1e-45).text == "hello"
     for narrow in ({"top_k": 1}, {"top_p": 1e-6}):
         assert agent.predict("one two", temperature=9.0, **narrow).text == "three four five six seven"
 
@@ -116,6 +117,8 @@ def test_a_reply_ends_at_the_lms_last_position(make_agent, zoo):
         (["one", "two"], {"stream": True}, "one prompt"),
         (["<image>"], {"images": [__file__]}, "its own media"),
         ("one", {"temprature": 1}, "did you mean temperature"),
+        ("<image>", {"image": "a.png"}, "did you mean images"),
+        ("<audio>", {"audios": torch.zeros(9).numpy()}, "should be a path"),
         ("one", {"top_k": 5}, "top_k has no effect at temperature 0"),
         ("one", {"max_new_tokens": 0}, "max_new_tokens should be greater than 0"),
     ],

@@ -35,6 +35,7 @@ def test_the_spoken_example_keeps_test_takes_out_of_training(tmp_path):
     ]
 
     args = {"config": ROOT / "examples" / "spoken_digits.yaml", "data": tmp_path / "train.jsonl", "max_steps": 3}
+    args["encoders.audio"] = "openai/whisper-tiny"  # a smaller download
     DeepSpeedAgent(build_model(args), args | {"save_path": tmp_path / "run", "logging_step": 1}).fit()
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run/log/metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0]

@@ -86,6 +86,11 @@ LMS = {
     "gemma2_softcap": lambda: hf.Gemma2Config(**_LLAMA, head_dim=8, final_logit_softcapping=2.0),
     "granite_scaled": lambda: hf.GraniteConfig(**_LLAMA, embedding_multiplier=3.0, logits_scaling=4.0),
     "mixtral": lambda: hf.MixtralConfig(**_LLAMA, num_local_experts=3, num_experts_per_tok=2),
+    "gemma3_with_tower": lambda: hf.Gemma3Config(
+        text_config={**_LLAMA, "head_dim": 8},
+        vision_config={**_VISION, "intermediate_size": 16},
+        mm_tokens_per_image=4,
+    ),
     "gpt2": lambda: hf.GPT2Config(**_LM, **_BLOCKS, n_positions=128, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
     "bloom": lambda: hf.BloomConfig(**_LM, **_BLOCKS),
     "mamba": lambda: hf.MambaConfig(**_LM, hidden_size=32, num_hidden_layers=2, state_size=4),

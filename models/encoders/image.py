@@ -69,6 +69,8 @@ class ImageEncoder(Encoder):
         self.block = _squarest(stack)
         whole = math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
         wanted = self.tokens_per_picture(recipe, math.prod(whole))
+        if wanted > rows * columns:
+            raise AnytuneError(f"it gives {rows * columns} patches for a picture, too few for {wanted} tokens")
         self.grid = whole if wanted == math.prod(whole) else _squarest(wanted)
         self.reader = self.picture_reader = replace(reader, tokens=wanted)
         self.width = stack * channels
