@@ -58,7 +58,7 @@ class ChatFormat:
         self.end_tokens = {self.control.findall(answer)[-1] for answer in answers}
         before, _, after = answers[-1].partition("Hello")
         self._pads_answers = before.endswith(" ") or after.startswith(" ")
-        self._scaffold = self._decode(tokenizer.encode(before.strip(" "), add_special_tokens=False))
+        self._scaffold = self._decode(tokenizer.encode(before, add_special_tokens=False))
 
     def _find_prompt_surplus(self) -> str | None:
         """The end of the generation prompt that an answered turn lacks, such as an opened `<think>`.
@@ -81,11 +81,11 @@ class ChatFormat:
     def answer_text(self, ids: list[int]) -> str:
         """What the model wrote, less what the template puts around every answer, such as an empty `<think>` block."""
         text = self._decode(ids)
-        text = text.strip(" ") if self._pads_answers else text
         return "" if self._scaffold.startswith(text) else text.removeprefix(self._scaffold)
 
     def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text.strip(" ") if self._pads_answers else text
 
     def render(self, sample: Sample) -> Rendering:
         """The whole conversation, with its answers located."""

@@ -143,7 +143,7 @@ def test_a_template_that_drops_earlier_reasoning():
 
 @pytest.mark.parametrize(
     ("opening", "scaffold"),
-    [("<think>\\n", ""), ("<think>", "</think>"), ("", "<think>\\n</think>"), ("", "final<|im_start|>")],
+    [("<think>\\n", ""), ("<think>", "</think>"), ("", "<think>\\n</think>"), ("", " final<|im_start|>")],
 )
 def test_prediction_starts_where_training_did_and_drops_the_templates_scaffold(opening, scaffold):
     tokenizer = tiny.byte_bpe(
