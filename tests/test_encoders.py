@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from anytune import AnytuneError, load_audio
 from anytune.models.encoders.loading import load_encoders
@@ -33,7 +34,7 @@ def features(encoder, *paths):
 
 def plain_patches(source, path, layer=-1):
     model = hf.AutoModel.from_pretrained(source)
-    inputs = hf.AutoImageProcessor.from_pretrained(source, backend="pil")(Image.open(path), return_tensors="pt")
+    inputs = AutoImageProcessor.from_pretrained(source, backend="pil")(Image.open(path), return_tensors="pt")
     output = getattr(model, "vision_model", model)(**inputs, output_hidden_states=True)
     return (output.last_hidden_state if layer == -1 else output.hidden_states[layer])[0, -16:]
 

@@ -11,7 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoImageProcessor
+
+# In transformers 5.17 the top-level name demands torchvision, though the class itself does not.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from anytune.data.image import load_image
 from anytune.data.video import load_timed_frames
