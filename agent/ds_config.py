@@ -99,7 +99,9 @@ def _total_steps(options: TrainOptions, rows: int | None, batch_size: int) -> in
 
 def _optimizer(json: DeepSpeedJson) -> float:
     """Completes the optimizer block, and returns the peak learning rate."""
-    json.fill("optimizer.type", "AdamW")
+    # With the usual eps of 1e-8, Adam turns the rounding error of a gradient near zero into a sizeable step, and
+    # rounding is what differs between numbers of ranks.
+    json.fill("optimizer", {"type": "AdamW", "params": {"eps": 1e-6}})
     peak_key = _PEAK_LR_KEYS.get(str(json.get("scheduler.type")).lower())
     if isinstance(peaks := json.get(f"scheduler.params.{peak_key}"), list) and len(peaks) == 1:
         json.set(f"scheduler.params.{peak_key}", peaks[0])  # a rate for each parameter group, and there is one

@@ -29,7 +29,7 @@ def metrics(folder):
 def test_any_split_ends_where_a_plain_pytorch_loop_does(make_agent, model_args, rows, split):
     agent, plain = make_agent(lr=1e-3, weight_decay=0.1, **split), build_model(model_args)
     trainable = [parameter for parameter in plain.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(trainable, weight_decay=0.1, eps=1e-6)
     for rate, batch in zip([5e-4, 1e-3, 1e-3, 5e-4], [rows, rows[1:6], rows[::2], rows[3:]], strict=True):
         agent.train_model(batch)
         optimizer.param_groups[0]["lr"] = rate
