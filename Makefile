@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,examples]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,examples,s3,wandb]"
 	touch $@
 
 demo: $(INSTALLED)

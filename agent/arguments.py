@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anytune.agent.manifest import find_checkpoint, read_manifest
+from anytune.agent.checkpoints.reading import find_checkpoint
+from anytune.agent.checkpoints.run_folder import resume_candidate
 from anytune.config import merge, read_config
 from anytune.errors import AnytuneError
 from anytune.options import STAGES, TrainOptions
@@ -13,7 +14,7 @@ Arguments = TrainOptions | Mapping[str, Any]
 
 
 def resolve_options(args: Arguments) -> TrainOptions:
-    """Given values win over the `config` file, which wins over the recipe of `init_from`, which wins over defaults."""
+    """Given values win over the `config` file, which wins over a checkpoint's recipe, which wins over defaults."""
     if not isinstance(args, TrainOptions | Mapping):
         raise AnytuneError(f"args should be a dict or a TrainOptions, not a {type(args).__name__}")
     given = merge(args.model_dump(exclude_unset=True) if isinstance(args, TrainOptions) else args)
@@ -25,16 +26,19 @@ def resolve_options(args: Arguments) -> TrainOptions:
             raise AnytuneError(f"total_steps ({total}) and max_steps ({given['max_steps']}) differ; give one of them")
     options = TrainOptions(**given)
 
-    inherited = _inheritance(options.init_from) if options.init_from else {}
+    inherited = _inheritance(options)
+    options = TrainOptions(**merge(inherited, given))
     # One config can serve every stage: its LoRA settings wait for the stage that trains LoRA.
-    waits = "lora" not in STAGES[options.stage].trains and "lora_r" not in inherited
-    return TrainOptions(**merge(inherited, given, {"lora_r": 0} if waits else {}))
+    waits = "lora" not in STAGES[options.stage].trains and not inherited.get("lora_r")
+    return options.model_copy(update={"lora_r": 0}) if waits else options
 
 
-def _inheritance(checkpoint: Path) -> dict[str, Any]:
-    recipe = read_manifest(find_checkpoint(checkpoint)).recipe or {}
+def _inheritance(options: TrainOptions) -> dict[str, Any]:
+    resumed = resume_candidate(options)
+    checkpoint = resumed or (find_checkpoint(options.init_from) if options.init_from else None)
+    recipe = (checkpoint.manifest.recipe if checkpoint else None) or {}
     return {
         name: value
         for name, value in recipe.items()
-        if name != "stage" and (recipe.get("lora_r") or not name.startswith("lora_"))
+        if resumed or (name != "stage" and (recipe.get("lora_r") or not name.startswith("lora_")))
     }

@@ -1,13 +1,24 @@
 """Completing the DeepSpeed JSON from the options, in a pure function."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from anytune.agent.ds_json import ACCUMULATION, MICRO_BATCH, DeepSpeedJson
+from anytune.data.order import updates_per_epoch
 from anytune.errors import AnytuneError
 from anytune.options import STAGES, Precision, TrainOptions
 
+# With the usual 1e-8, Adam turns the rounding error of a gradient near zero into a sizeable step, and rounding is what
+# differs between numbers of ranks.
+ADAM_EPS = 1e-6
+# From the share of the steps after the warm-up that are left, to the share of the rate.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda left: left,
+    "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
+    "constant": lambda left: 1.0,
+}
 _PEAK_LR_KEYS = {"warmuplr": "warmup_max_lr", "warmupdecaylr": "warmup_max_lr", "onecycle": "cycle_max_lr"}
 # DeepSpeed's own buckets hold 5e8 elements, which is gigabytes more than a delta's gradients need.
 _ZERO_DEFAULTS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
@@ -15,15 +26,23 @@ _ZERO_DEFAULTS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_
 
 @dataclass(frozen=True)
 class Hardware:
-    world_size: int
+    data_ranks: int  # those that split a batch
     precision: Precision  # the best that the device has
     has_gpu: bool
 
 
 @dataclass(frozen=True)
+class Supplied:
+    """What the caller has made in Python."""
+
+    optimizer_lr: float | None = None
+    scheduler: bool = False
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     config: dict[str, Any]
-    """For `deepspeed.initialize`. Without a scheduler block, the schedule is `lr_factor`."""
+    """For `deepspeed.initialize`. It has no optimizer or scheduler block where the options or the caller give one."""
     total_steps: int
     warmup_steps: int
     batch_size: int
@@ -31,35 +50,50 @@ class EngineSettings:
     micro_batch_tokens: int
     lr: float
     precision: Precision
+    decay: str | None = "linear"
+    """One of DECAYS where the schedule is `lr_factor`."""
+    min_lr_ratio: float = 0.0
 
     @property
     def zero_stage(self) -> int:
         return self.config.get("zero_optimization", {}).get("stage", 0)
 
     def lr_factor(self, updates_done: int) -> float:
-        """Linear up, then linear down. Unlike DeepSpeed's schedules, it spends no update at a rate of zero."""
+        """Up in a line, then down. Unlike DeepSpeed's schedules, it spends no update at a rate of zero."""
         if updates_done < self.warmup_steps:
             return (updates_done + 1) / self.warmup_steps
-        return max(0, self.total_steps - updates_done) / (self.total_steps - self.warmup_steps)
+        left = max(0, self.total_steps - updates_done) / (self.total_steps - self.warmup_steps)
+        return self.min_lr_ratio + (1 - self.min_lr_ratio) * DECAYS[self.decay or "constant"](left)
 
 
-def configure(config: dict[str, Any], options: TrainOptions, rows: int | None, hardware: Hardware) -> EngineSettings:
+def configure(
+    config: dict[str, Any],
+    options: TrainOptions,
+    rows: int | None,
+    hardware: Hardware,
+    supplied: Supplied | None = None,
+) -> EngineSettings:
     """Fills in what the JSON leaves out or marks "auto". What it does say stands, and no option may contradict it."""
     json = DeepSpeedJson(config, options)
-    batch_size, micro_batch_size = _batch_sizes(json, hardware.world_size)
+    batch_size, micro_batch_size = _batch_sizes(json, hardware.data_ranks)
     total = _total_steps(options, rows, batch_size)
     rate = 0.03 if options.warmup_rate is None else options.warmup_rate
     warmup = min(max(10, int(rate * total + 1e-9)), total // 2)
-    lr = _optimizer(json)
+    supplied = supplied or Supplied()
+    lr = _optimizer(json, supplied.optimizer_lr)
+    decay, min_lr_ratio = _decay(json, supplied.scheduler)
     if json.get("scheduler") is not None:
         warmup = _scheduler(json, lr, total, warmup)
+    elif decay is None:
+        warmup = 0
     json.settle("gradient_clipping", "max_grad_norm", default=1.0)
     precision = _precision(json, hardware)
     _zero(json, hardware)
     if precision == "fp16" and not json.get("zero_optimization.stage"):
         raise json.error("in fp16 without ZeRO, DeepSpeed does not scale the loss, and gradients vanish; use stage 1")
     tokens = options.micro_batch_tokens or (4096 if hardware.has_gpu else 1024)
-    return EngineSettings(json.finished(), total, warmup, batch_size, micro_batch_size, tokens, lr, precision)
+    sizes = batch_size, micro_batch_size, tokens
+    return EngineSettings(json.finished(), total, warmup, *sizes, lr, precision, decay, min_lr_ratio)
 
 
 def choose_precision(config: dict[str, Any], options: TrainOptions, hardware: Hardware) -> Precision:
@@ -91,33 +125,72 @@ def _batch_sizes(json: DeepSpeedJson, ranks: int) -> tuple[int, int]:
 def _total_steps(options: TrainOptions, rows: int | None, batch_size: int) -> int:
     limits = [options.max_steps] if options.max_steps else []
     if rows and (options.epochs or not limits):
-        limits.append((options.epochs or 1) * math.ceil(rows / batch_size))
+        limits.append((options.epochs or 1) * updates_per_epoch(rows, batch_size))
     if not limits:
         raise AnytuneError("the schedule needs the run's length: give data, or total_steps for a loop of your own")
     return min(limits)
 
 
-def _optimizer(json: DeepSpeedJson) -> float:
-    """Completes the optimizer block, and returns the peak learning rate."""
-    # With the usual eps of 1e-8, Adam turns the rounding error of a gradient near zero into a sizeable step, and
-    # rounding is what differs between numbers of ranks.
-    json.fill("optimizer", {"type": "AdamW", "params": {"eps": 1e-6}})
+def _optimizer(json: DeepSpeedJson, supplied_lr: float | None) -> float:
+    """Completes the optimizer block, unless the optimizer comes from elsewhere. Returns the peak learning rate."""
+    options = json.options
+    has_block = _sole_source(json, "optimizer", supplied_lr is not None) in (None, "json")
     peak_key = _PEAK_LR_KEYS.get(str(json.get("scheduler.type")).lower())
     if isinstance(peaks := json.get(f"scheduler.params.{peak_key}"), list) and len(peaks) == 1:
         json.set(f"scheduler.params.{peak_key}", peaks[0])  # a rate for each parameter group, and there is one
     peak = json.agreed(f"scheduler.params.{peak_key}", "lr") if peak_key else None
     base = json.agreed("optimizer.params.lr", "lr")
-    lr = next(value for value in (peak, base, STAGES[json.options.stage].lr) if value is not None)
+    if supplied_lr is not None and peak is not None and not math.isclose(peak, supplied_lr):
+        raise json.error(f"scheduler.params.{peak_key} is {peak}, but the optimizer that was given has {supplied_lr}")
+    lr = next(value for value in (supplied_lr, peak, base, STAGES[options.stage].lr) if value is not None)
     if not lr:
         raise json.error("the learning rate is 0, so nothing would learn")
+    json.fill("zero_allow_untested_optimizer", True)
+    if not has_block:
+        json.fill("zero_force_ds_cpu_optimizer", False)
+        return lr
+
+    json.fill("optimizer", {"type": "AdamW", "params": {"eps": ADAM_EPS}})
     json.fill("optimizer.params.lr", lr)
     json.settle("optimizer.params.weight_decay", "weight_decay", default=0.0)
     if json.get("optimizer.type").lower() in ("adam", "adamw"):
         json.fill("optimizer.params.torch_adam", True)  # DeepSpeed's own Adam needs a compiler
         if json.get("optimizer.params.torch_adam") and json.get("optimizer.params.bias_correction"):
             del json.tree["optimizer"]["params"]["bias_correction"]  # torch always corrects, and lacks the argument
-    json.fill("zero_allow_untested_optimizer", True)
     return lr
+
+
+def _sole_source(json: DeepSpeedJson, part: str, is_supplied: bool) -> str | None:
+    """Where the optimizer or the scheduler comes from. DeepSpeed would let one source override another in silence."""
+    flag = next((name for name in (part, f"{part}_args") if getattr(json.options, name)), None)
+    sources = {
+        "options": flag and f"--{flag}",
+        "python": is_supplied and f"the {part} argument",
+        "json": json.get(part) and f"the {part} block of {json.options.ds_config_path}",
+    }
+    given = {source: words for source, words in sources.items() if words}
+    if len(given) > 1:
+        raise AnytuneError(f"{' conflicts with '.join(list(given.values())[:2])}; give the {part} in one place")
+    return next(iter(given), None)
+
+
+def _decay(json: DeepSpeedJson, is_supplied: bool) -> tuple[str | None, float]:
+    """The name and the floor of our own schedule, if that is the one in use."""
+    options, source = json.options, _sole_source(json, "scheduler", is_supplied)
+    name = (options.scheduler or "linear").lower()
+    if source == "json":
+        return None, 0.0
+    if is_supplied or name not in DECAYS:
+        if options.warmup_rate is not None:
+            raise AnytuneError(f"warmup_rate needs one of the schedulers {', '.join(DECAYS)}; yours sets its own rates")
+        return None, 0.0
+    for stray in options.scheduler_args.keys() - ({"min_lr_ratio"} if name != "constant" else set()):
+        hint = "; linear and cosine take min_lr_ratio, and warmup_rate sets the warm-up"
+        raise AnytuneError(f"scheduler_args: {name} has no argument {stray}{hint}")
+    floor = options.scheduler_args.get("min_lr_ratio", 0.0)
+    if type(floor) not in (int, float) or not 0 <= floor <= 1:
+        raise AnytuneError(f"scheduler_args.min_lr_ratio should be a number from 0 to 1 (got {floor!r})")
+    return name, floor
 
 
 def _scheduler(json: DeepSpeedJson, lr: float, total: int, warmup: int) -> int:
@@ -128,6 +201,8 @@ def _scheduler(json: DeepSpeedJson, lr: float, total: int, warmup: int) -> int:
         json.fill(f"scheduler.params.{peak_key}", lr)
     if options.lr and kind == "LRRangeTest":
         raise json.conflict("lr", f"scheduler.type = {kind}", "or the scheduler block")
+    if options.component_lr and kind in ("LRRangeTest", "OneCycle"):
+        raise json.conflict("component_lr", f"scheduler.type = {kind}", "or the scheduler block")
     if not kind.startswith("Warmup"):
         if options.warmup_rate is not None:
             raise json.conflict("warmup_rate", f"scheduler.type = {kind}", "or the scheduler block")
@@ -178,6 +253,9 @@ def _zero(json: DeepSpeedJson, hardware: Hardware) -> None:
     stage = json.get("zero_optimization.stage")
     if stage is not None and (type(stage) is not int or not 0 <= stage <= 3):
         raise json.error(f"zero_optimization.stage should be 0, 1, 2 or 3, not {stage!r}")
+    for guard in ("bf16.check_grad_overflow", "zero_optimization.compute_grad_norm"):
+        if json.get(guard) is False:
+            raise json.error(f"without {guard}, a gradient that is not finite would reach the weights; leave it on")
     for key, size in _ZERO_DEFAULTS.items() if stage else ():
         json.fill(f"zero_optimization.{key}", size)
     for block in ("offload_optimizer", "offload_param"):

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from anytune.agent.ds_config import EngineSettings
+from anytune.agent.optimization import Optimization
 from anytune.agent.ranks import Ranks
 from anytune.console import ConsoleHandler
 from anytune.errors import AnytuneError
 
-_NOISE = ("Attempting to get learning rate from scheduler", "untested optimizer", "Invalidate trace cache")
+_NOISE = ("Attempting to get learning rate from scheduler", "untested optimizer", "Invalidate trace cache", "OVERFLOW!")
 # An engine's hooks stay on its model, and would corrupt a second engine's gradients.
 _CLAIMED: WeakSet[nn.Module] = WeakSet()
 
@@ -38,27 +39,29 @@ def _deepspeed() -> Any:
     logging.getLogger("DeepSpeed").handlers = [handler]
     # These are about calls that DeepSpeed makes, which a user can do nothing about.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+    # torch cannot see the optimizer's steps through DeepSpeed's wrappers, and the schedule moves on past skipped ones.
+    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before", UserWarning)
     return deepspeed
 
 
-def start_engine(model: nn.Module, whole: Sequence[nn.Module], settings: EngineSettings, source: str) -> Any:
+def start_engine(
+    model: nn.Module, whole: Sequence[nn.Module], settings: EngineSettings, parts: Optimization, mpu: Any, source: str
+) -> Any:
     """An engine for `model`, which does not partition the modules in `whole`. `source` names the JSON."""
     if model in _CLAIMED:
         raise AnytuneError("this model already belongs to an agent; build a new one, and carry weights with init_from")
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-    def schedule(optimizer: torch.optim.Optimizer) -> Any:
-        return torch.optim.lr_scheduler.LambdaLR(optimizer, settings.lr_factor)
-
     if settings.precision == "fp32":
         model.float()  # DeepSpeed casts down by itself, but not up
+    _deepspeed().utils.groups.mpu = mpu  # it would keep an earlier engine's
     try:
         with redirect_stdout(sys.stderr):
             engine, *_ = _deepspeed().initialize(
                 model=_PartitionedPart(model, whole) if whole and settings.zero_stage == 3 else model,
-                model_parameters=trainable,
-                config=settings.config,
-                lr_scheduler=None if "scheduler" in settings.config else schedule,
+                model_parameters=parts.groups if parts.optimizer is None else None,
+                optimizer=parts.optimizer,
+                lr_scheduler=parts.make_scheduler,
+                config=parts.config,
+                mpu=mpu,
             )
     except (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError) as error:
         raise AnytuneError(f"DeepSpeed refuses {source}: {error}") from error
@@ -71,7 +74,14 @@ def start_engine(model: nn.Module, whole: Sequence[nn.Module], settings: EngineS
             master.data.copy_(parameter.data)
     if getattr(engine.lr_scheduler, "warmup_min_ratio", 0):
         engine.lr_scheduler.step(0)  # WarmupCosineLR gives its first update a rate of zero, whatever it is told
+    if scaler := dynamic_loss_scaler(engine):
+        scaler.raise_error_at_min_scale = False  # max_skipped_steps decides that
     return engine
+
+
+def dynamic_loss_scaler(engine: Any) -> Any:
+    scaler = getattr(engine.optimizer, "loss_scaler", None)
+    return scaler if getattr(scaler, "dynamic", False) else None
 
 
 class _PartitionedPart(nn.Module):
@@ -122,8 +132,8 @@ def write_tensors(engine: Any, ranks: Ranks, tensors: dict[str, Tensor], values:
         elif hasattr(tensor, "ds_tensor") and tensor.requires_grad:
             # DeepSpeed's setter of whole tensors fails where the size is not a multiple of the ranks.
             shard = tensor.ds_tensor.ds_numel
-            shards = F.pad(value.flatten(), (0, shard * ranks.size - value.numel())).split(shard)
-            _deepspeed().utils.safe_set_local_fp32_param(tensor, shards[ranks.rank])
+            shards = F.pad(value.flatten(), (0, shard * ranks.data_size - value.numel())).split(shard)
+            _deepspeed().utils.safe_set_local_fp32_param(tensor, shards[ranks.data_rank])
         elif engine is not None and tensor.requires_grad:
             _deepspeed().utils.safe_set_full_fp32_param(tensor, value)
 

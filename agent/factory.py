@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from anytune.agent.arguments import Arguments, resolve_options
+from anytune.agent.checkpoints.reading import Checkpoint
 from anytune.agent.ds_config import choose_precision
 from anytune.agent.ds_json import read_ds_config
 from anytune.agent.inventory import take_inventory
-from anytune.agent.manifest import read_manifest
 from anytune.agent.ranks import DTYPES, find_device, find_hardware
 from anytune.config import merge
 from anytune.errors import AnytuneError
@@ -21,13 +21,14 @@ def build_model(args: Arguments) -> TunableModel:
     return _build(resolve_options(args))
 
 
-def rebuild_model(folder: Path, overrides: Mapping[str, Any]) -> TunableModel:
+def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> TunableModel:
     """A checkpoint's model, with its own tokenizer, before its delta is loaded."""
-    manifest = read_manifest(folder)
+    manifest = checkpoint.manifest
     if manifest.recipe is None:
-        raise AnytuneError(f"{folder} has no recipe for its model; build the model and call load_parameters")
+        raise AnytuneError(f"{checkpoint} has no recipe for its model; build the model and call load_parameters")
+    folder = checkpoint.fetch(checkpoint.model_files)
     if not (folder / "tokenizer.json").is_file():
-        raise AnytuneError(f"the checkpoint lacks its tokenizer: {folder / 'tokenizer.json'}")
+        raise AnytuneError(f"the checkpoint lacks its tokenizer: {checkpoint.place / 'tokenizer.json'}")
     model = _build(TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False})), folder)
     for name, entry in take_inventory(model).items():
         if entry.is_parameter:

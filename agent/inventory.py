@@ -21,6 +21,11 @@ class Entry:
         return isinstance(self.tensor, nn.Parameter)
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether tensor-parallel ranks each hold another part of it. These are the marks that DeepSpeed reads."""
+    return bool(getattr(parameter, "model_parallel", False) or getattr(parameter, "tensor_model_parallel", False))
+
+
 def take_inventory(model: TunableModel) -> dict[str, Entry]:
     """Parameters and persistent buffers, a tied one once, by names that do not depend on PEFT's wrapping."""
     paths = {module: f"{path}." for path, module in model.named_modules()}

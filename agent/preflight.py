@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from anytune.agent.inventory import take_inventory
+from anytune.agent.inventory import is_sharded, take_inventory
 from anytune.agent.ranks import Ranks
 from anytune.console import log, progress_bar
 from anytune.data.jsonl import refuse_bad_rows
 from anytune.data.order import shuffled
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, plural
-from anytune.models.protocol import RowReport, TunableModel
+from anytune.models.protocol import TunableModel
 from anytune.options import Recipe, TrainOptions
 
 _ROWS_BETWEEN_MEETINGS = 2048
@@ -31,35 +31,48 @@ def check_model(model: TunableModel, options: TrainOptions) -> None:
             )
 
 
+def check_shards(model: TunableModel, ranks: Ranks) -> None:
+    if ranks.shards > 1 and not any(is_sharded(parameter) for parameter in model.parameters()):
+        raise AnytuneError(
+            "no parameter is marked as split over the mpu's model ranks, so clipping would use a wrong norm; "
+            "set tensor_model_parallel = True on each that is"
+        )
+
+
 def _trainable_components(model: TunableModel) -> set[str]:
     return {entry.component.name for entry in take_inventory(model).values() if entry.tensor.requires_grad}
 
 
-def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> None:
-    """Each rank prepares its share. All of them learn of every bad row, and stop together."""
-    notable: list[RowReport] = []
-    trainable = _trainable_components(model)
-    idle = set(trainable)
-    span = _ROWS_BETWEEN_MEETINGS * ranks.size
+def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> set[str]:
+    """Each rank prepares its share. All of them learn of every bad row, and stop together.
+
+    Returns the trainable components that no row gives a gradient.
+    """
+    problems: dict[str, str | None] = {}  # None for a row that is only cut
+    idle = _trainable_components(model)
+    span = _ROWS_BETWEEN_MEETINGS * ranks.data_size
     with progress_bar(len(samples), "preparing", "row", leave=False, delay=2) as bar:
         # Ranks meet often, since one that waited for a much slower one at the very end would time out.
         for start in range(0, len(samples), span):
-            found = []
+            found = {}
             for report in model.prepare(ranks.share(samples[start : start + span])):
-                bar.update(min(ranks.size, len(samples) - bar.n))
+                bar.update(min(ranks.data_size, len(samples) - bar.n))
                 idle &= report.skips
-                found += [report] if report.problem or report.cut else []
-            for their_idle, theirs in ranks.gather((idle, found)):
-                idle &= their_idle
-                notable += theirs
+                if report.problem or report.cut:
+                    found[report.origin] = report.problem
+            for their_idle, theirs in ranks.gather([list(idle), found]):
+                idle &= set(their_idle)
+                problems |= theirs
 
+    notable = [sample.origin for sample in samples if sample.origin in problems]
+    refuse_bad_rows([problem for origin in notable if (problem := problems[origin])])
     if notable:
-        position = {sample.origin: index for index, sample in enumerate(samples)}
-        notable.sort(key=lambda report: position[report.origin])
-    refuse_bad_rows([report.problem for report in notable if report.problem])
-    if notable:
-        log.warning(f"max_length cuts off labels in {plural(len(notable), 'row')}, first at {notable[0].origin}")
-    if idle == trainable:
+        log.warning(f"max_length cuts off labels in {plural(len(notable), 'row')}, first at {notable[0]}")
+    return idle
+
+
+def report_idle(model: TunableModel, idle: set[str]) -> None:
+    if idle == _trainable_components(model):
         raise AnytuneError(f"nothing would learn: no row has media for {', '.join(sorted(idle))} before an answer")
     if idle:
         log.warning(f"no row has media for {', '.join(sorted(idle))}, which will not learn")

@@ -14,17 +14,30 @@ if (_here.parent / "setup.cfg").is_file() and not (_here / "agent").is_dir():
 if TYPE_CHECKING:
     from anytune.agent.agent import DeepSpeedAgent
     from anytune.agent.factory import build_model
+    from anytune.agent.hooks.base import Hook, Run
     from anytune.data.audio import load_audio
     from anytune.data.image import load_image
     from anytune.data.video import load_video
     from anytune.errors import AnytuneError
     from anytune.options import TrainOptions
 
-__all__ = ["AnytuneError", "DeepSpeedAgent", "TrainOptions", "build_model", "load_audio", "load_image", "load_video"]
+__all__ = [
+    "AnytuneError",
+    "DeepSpeedAgent",
+    "Hook",
+    "Run",
+    "TrainOptions",
+    "build_model",
+    "load_audio",
+    "load_image",
+    "load_video",
+]
 
 _HOMES = {
     "AnytuneError": "anytune.errors",
     "DeepSpeedAgent": "anytune.agent.agent",
+    "Hook": "anytune.agent.hooks.base",
+    "Run": "anytune.agent.hooks.base",
     "TrainOptions": "anytune.options",
     "build_model": "anytune.agent.factory",
     "load_audio": "anytune.data.audio",

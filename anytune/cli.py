@@ -12,7 +12,7 @@ from anytune.errors import AnytuneError, suggestion
 from anytune.flags import Parser
 from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
 
-_CHECKPOINT_HELP = "A checkpoint folder, or a run's save_path for its last checkpoint."
+_CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
 _RELOCATIONS = ("llm", "encoders", "precision")
 
@@ -26,14 +26,14 @@ def train(parser: Parser, arguments: Sequence[str]) -> None:
         parser.error(f"missing {', '.join(missing)}")
 
     from anytune.agent.agent import DeepSpeedAgent
+    from anytune.agent.checkpoints.run_folder import RunFolder
     from anytune.agent.factory import build_model
     from anytune.agent.plan import plan_run
-    from anytune.agent.storage import claim_run_folder
     from anytune.console import is_first_rank
 
     plan = plan_run(options)
-    if options.save_path and is_first_rank():
-        claim_run_folder(options.save_path)  # fit does so too, but only after the model has loaded
+    if is_first_rank():  # fit claims the folder too, but only after the model has loaded
+        RunFolder(options, plan.resumed.place if plan.resumed else None).release()
     agent = DeepSpeedAgent(build_model(options), plan)
     agent.print_model_parameters()
     agent.fit()

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from anytune.errors import AnytuneError, first_line
+from anytune.option_types import NUMBER, Bare
 from anytune.textfile import read_json, read_text
 
 
@@ -25,8 +26,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("+-.0123456789"))  # YAML 1.1 misses 1e-4
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Bare(node.value))
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -11,6 +11,10 @@ class AnytuneError(Exception):
     """A mistake in options, data or files. The message names the cause; the command line prints it and exits 2."""
 
 
+def missing_extra(purpose: str, extra: str) -> AnytuneError:
+    return AnytuneError(f'{purpose} needs a package that is not installed; run: pip install "anytune[{extra}]"')
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that `word` is most likely a misspelling of."""
     by_spelling = {_spelling(name): name for name in known}

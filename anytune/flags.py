@@ -1,11 +1,14 @@
 """Command-line flags made from the option classes. Values stay text here; the options validate them."""
 
 import argparse
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from anytune.errors import AnytuneError, suggestion
-from anytune.options import MODALITIES, Options
+from anytune.option_types import Bare, Options
+from anytune.textfile import parse_json
 
 
 class Parser(argparse.ArgumentParser):
@@ -13,6 +16,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str, description: str) -> None:
         self.flags: list[str] = []
+        self.open_ended: list[str] = []  # flags that take any name after a dot
         super().__init__(
             prog,
             description=description,
@@ -30,10 +34,14 @@ class Parser(argparse.ArgumentParser):
             if only is not None and name not in only:
                 continue
             text = (field.description or "").replace("%", "%%")
-            if field.default not in (None, {}, []):
+            if field.default not in (None, {}, [], ""):
                 text += f" (default: {str(field.default).lower()})"
-            if get_origin(field.annotation) is dict:
-                flags = [f"--{name}.{modality}" for modality in MODALITIES]
+            if get_origin(field.annotation) is dict and not options.members(name):
+                self.open_ended.append(f"--{name}")
+                text += f" Give each as --{name}.NAME X, or all as one JSON object."
+                self.add_argument(f"--{name}", metavar="JSON", type=_json_object, help=text)
+            elif get_origin(field.annotation) is dict:
+                flags = [f"--{name}.{member}" for member in options.members(name)]
                 for flag in flags:
                     self.add_argument(flag, metavar="X", help=text if flag == flags[0] else f"As {flags[0]}.")
             elif get_origin(field.annotation) is list:
@@ -47,15 +55,29 @@ class Parser(argparse.ArgumentParser):
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only what was given."""
-        # Checked first, since argparse would report the missing flag and not its misspelling.
-        for argument in arguments:
-            flag = argument.partition("=")[0]
+        words: list[str] = []
+        for word in arguments:
+            flag = word.partition("=")[0]
+            if flag not in self.flags and flag.partition(".")[0] in self.open_ended:
+                self.add_argument(flag, dest=flag[2:], type=Bare)
+            # Checked first, since argparse would report the missing flag and not its misspelling.
             if flag.startswith("--") and " " not in flag and flag not in (*self.flags, "--"):
                 raise AnytuneError(f"unknown flag {flag}{suggestion(flag, self.flags) or f'; see {self.prog} --help'}")
-        return vars(self.parse_args(arguments))
+            if words and words[-1] in self.flags and re.match("-[^-]", word) and word != "-h":
+                words[-1] += f"={word}"  # argparse would take a value such as -loss for a flag
+            else:
+                words.append(word)
+        return vars(self.parse_args(words))
 
     def error(self, message: str) -> NoReturn:
         raise AnytuneError(f"{message}; see {self.prog} --help")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(AnytuneError):
+        if isinstance(value := parse_json(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""should be a JSON object, such as '{{"name": 0.5}}' (got {text!r})""")
 
 
 def _choices(annotation: Any) -> str:

@@ -1,13 +1,26 @@
 """Every option, once. Flags, config keys, help text and validation are all made from these classes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from anytune.errors import AnytuneError, listing, suggestion
+from anytune.errors import AnytuneError
+from anytune.option_types import (
+    Amount,
+    Count,
+    Fraction,
+    Integer,
+    Keywords,
+    Location,
+    Options,
+    Positive,
+    Source,
+    Text,
+    Whole,
+    as_list,
+    shaped,
+)
 
 Modality = Literal["image", "audio", "video"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -25,68 +38,23 @@ class Stage:
 STAGES = {1: Stage(frozenset({"projector"}), 1e-3), 3: Stage(frozenset({"projector", "lora"}), 2e-4)}
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _not_blank(value: Any) -> Any:
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("should not be empty")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
-
-
 def _known_stage(stage: int) -> int:
     if stage not in STAGES:
         raise ValueError("should be 1 (projectors) or 3 (LoRA and projectors)")
     return stage
 
 
-def _anchored(source: str) -> str:
-    # A checkpoint records its base models, and must find them again from any working directory.
-    folder = Path(source).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else source
+def _hook_entry(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return {"class": str(entry)}
+    if not isinstance(entry, dict) or not isinstance(entry.get("class"), str):
+        raise ValueError("should each be file.py:Class, or `class` and its arguments; give hook objects to fit")
+    return entry
 
 
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
-Location = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(Path.expanduser)]
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else _not_blank(value))]
-Source = Annotated[Text, AfterValidator(_anchored)]
-
-
-class Options(BaseModel):
-    """A group of options that refuses unknown names and bad values with an `AnytuneError`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
-
-    def __init__(self, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            problems = [self._describe(problem) for problem in error.errors()]
-            raise AnytuneError(problems[0] if len(problems) == 1 else listing("bad options:", problems)) from None
-
-    @classmethod
-    def _describe(cls, problem: Mapping[str, Any]) -> str:
-        name = ".".join(part for part in problem["loc"] if isinstance(part, str) and part != "[key]")
-        if problem["type"] == "extra_forbidden":
-            return f"unknown option {name}{suggestion(name, cls.model_fields)}"
-        if problem["loc"][-1] == "[key]":
-            known = [f"{problem['loc'][0]}.{modality}" for modality in MODALITIES]
-            return f"unknown option {name}{suggestion(name, known)}"
-        if problem["type"] == "dict_type":
-            return f"{name} is set for each modality, as in {name}.image (got {problem['input']!r})"
-        demand = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-        return f"{name} {demand} (got {problem['input']!r})"
+_AFFIX = r"(?!.*step-\d)[\w.=+-]*"
+Prefix = Annotated[str, shaped(rf"(?!\.){_AFFIX}", "should be part of a plain folder name, with no dot first")]
+Suffix = Annotated[str, shaped(rf"(?!\d){_AFFIX}", "should be part of a plain folder name, with no digit first")]
 
 
 class Recipe(Options):
@@ -104,7 +72,7 @@ class Recipe(Options):
     """How many tokens an item becomes. By default all of an image's or a clip's positions are kept."""
     stack: dict[Modality, Count] = {}
     """How many neighbouring positions are joined into one token; 4 by default."""
-    layer: dict[Modality, Annotated[int, BeforeValidator(_not_boolean)]] = {}
+    layer: dict[Modality, Integer] = {}
     """The encoder layer whose output is used, from 1, or from the end if negative. By default, the final output."""
     image_size: Count | None = None
     """Resize whole images and video frames to this many pixels square. By default the encoder's processor decides."""
@@ -118,7 +86,7 @@ class Recipe(Options):
     """LoRA's output is scaled by lora_alpha / lora_r."""
     lora_dropout: Fraction = 0.0
     """Dropout on LoRA's input."""
-    lora_targets: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    lora_targets: Annotated[list[Text], BeforeValidator(as_list)] = []
     """Names of the LM's layers that get LoRA. By default, its attention projections."""
     parse_control_tokens: bool = False
     """Read control tokens typed inside a message, such as <|im_end|>, as those tokens and not as text."""
@@ -127,8 +95,10 @@ class Recipe(Options):
 class TrainOptions(Recipe):
     """The options of `anytune train`. Those left at None come from the DeepSpeed JSON, or else from a default."""
 
-    data: Annotated[list[Location], BeforeValidator(_as_list)] = []
+    data: Annotated[list[Location], BeforeValidator(as_list)] = []
     """JSON Lines files of conversations."""
+    val_data: Annotated[list[Location], BeforeValidator(as_list)] = []
+    """JSON Lines files to validate on, after each epoch and at the end."""
     media_root: Location | None = None
     """The folder that media paths are relative to. By default, the data file's."""
     max_length: Count | None = None
@@ -145,6 +115,16 @@ class TrainOptions(Recipe):
     """The most tokens in one forward pass on one rank; 4096 on a GPU and 1024 on a CPU by default."""
     lr: Positive | None = None
     """The peak learning rate; 1e-3 in stage 1 and 2e-4 in stage 3 by default."""
+    component_lr: dict[str, Positive] = {}
+    """The peak learning rate of one component, such as projector.image, or of a kind, such as projector."""
+    optimizer: Text | None = None
+    """A class of torch.optim, or module:Class; AdamW by default."""
+    optimizer_args: Keywords = {}
+    """An argument of the optimizer."""
+    scheduler: Text | None = None
+    """linear (the default), cosine, constant, a class of torch.optim.lr_scheduler, or module:Class."""
+    scheduler_args: Keywords = {}
+    """An argument of the scheduler."""
     warmup_rate: Fraction | None = None
     """The share of updates that warm up, but at least 10 and at most half of them; 0.03 by default."""
     weight_decay: Amount | None = None
@@ -153,22 +133,56 @@ class TrainOptions(Recipe):
     """Clip gradients to this norm; 1 by default, and 0 turns clipping off."""
     precision: Precision | None = None
     """By default bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
+    activation_checkpointing: bool = False
+    """Compute the LM's activations again in the backward pass, to save memory."""
+    empty_cache_steps: Count | None = None
+    """Release the GPU's cached memory every this many updates."""
+    max_skipped_steps: Count = 10
+    """Stop with an error once this many updates in a row were skipped for values that are not finite."""
     ds_config_path: Text = "zero2"
     """A DeepSpeed JSON file, or a preset: zero0, zero1, zero2, zero3, zero2_offload, zero3_offload."""
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     """Seeds new weights, the order of samples, and dropout."""
-    init_from: Location | None = None
+    val_steps: Count | None = None
+    """Validate every this many updates, in place of each epoch."""
+    best_metric: Annotated[str, shaped(r"[+-]\S+", "should be +name to maximise or -name to minimise")] | None = None
+    """The validation metric that `best` and early stopping follow, as +name or -name; -loss by default."""
+    early_stopping_patience: Count | None = None
+    """Stop after this many validations in a row that do not improve best_metric."""
+    hooks: Annotated[list[Annotated[Keywords, BeforeValidator(_hook_entry)]], BeforeValidator(as_list)] = []
+    """Hooks of your own, as file.py:Class or module:Class."""
+    init_from: Text | None = None
     """Start from this checkpoint's weights. Model options that are not given are taken from it."""
     init_strict: bool = True
     """With false, load whatever fits from init_from and only warn about the rest."""
-    save_path: Location | None = None
-    """The run's folder, which gets step-N checkpoints and the link `last`."""
+    resume: Text | None = None
+    """Carry on a run: auto for the newest whole checkpoint in save_path, step-N or epoch-N there, or a checkpoint."""
+    save_path: Text | None = None
+    """The run's folder or URL, which gets step-N checkpoints and the links `last` and `best`."""
     save_steps: Count | None = None
     """Save every this many updates, as well as at the end."""
-    log_path: Location | None = None
-    """The folder for metrics.jsonl and TensorBoard; SAVE_PATH/log by default."""
+    save_epochs: Count | None = None
+    """Save every this many epochs, as well as at the end."""
+    save_prefix: Prefix = ""
+    """Text before step-N in a checkpoint's name."""
+    save_suffix: Suffix = ""
+    """Text after step-N in a checkpoint's name."""
+    keep_last: Count | None = None
+    """Keep only this many of the newest checkpoints, and the best one."""
+    save_resume_state: bool = True
+    """With false, checkpoints hold no optimizer or random state, and cannot be resumed."""
+    hub_repo: Text | None = None
+    """At the end, push the best checkpoint, or else the last, to this repository of the Hugging Face hub."""
+    hub_private: bool = True
+    """With false, hub_repo may be public."""
+    log_path: Text | None = None
+    """The folder or URL for metrics.jsonl and TensorBoard; SAVE_PATH/log by default."""
     logging_step: Count = 10
     """Log every this many updates, and the last one."""
+    log_each_rank: bool = False
+    """Each rank also writes its own figures and messages in log_path."""
+    wandb_project: Text | None = None
+    """Log to this project of Weights & Biases too."""
     cache_dir: Location | None = None
     """Where encoder features are kept; ~/.cache/anytune by default."""
     cache_features: bool = True

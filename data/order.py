@@ -11,9 +11,14 @@ def shuffled(size: int, seed: int, epoch: int) -> list[int]:
     return np.random.RandomState([seed, epoch]).permutation(size).tolist()
 
 
-def updates(size: int, batch_size: int, seed: int) -> Iterator[list[int]]:
-    """The sample indices of each update, epoch after epoch. An epoch's last update takes what is left."""
-    for epoch in count():
+def updates_per_epoch(size: int, batch_size: int) -> int:
+    return -(-size // batch_size)
+
+
+def updates(size: int, batch_size: int, seed: int, done: int = 0) -> Iterator[list[int]]:
+    """The sample indices of each update after the first `done`. An epoch's last update takes what is left."""
+    first_epoch, skipped = divmod(done, updates_per_epoch(size, batch_size))
+    for epoch in count(first_epoch):
         order = shuffled(size, seed, epoch)
-        for start in range(0, size, batch_size):
+        for start in range(skipped * batch_size if epoch == first_epoch else 0, size, batch_size):
             yield order[start : start + batch_size]

@@ -2,7 +2,9 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -93,18 +95,18 @@ def _media(row: Mapping[str, Any], modality: Modality, turns: list[tuple[str, st
             f"the text has {plural(markers, f'{marker} marker')} but {key!r} lists {plural(len(items), 'file')}; "
             f"give one marker for each file, and write \\{marker} for the literal text"
         )
-    return [Media(modality, _existing_file(item, key, root)) for item in items]
+    return [_existing_file(item, modality, root) for item in items]
 
 
-def _existing_file(item: Any, key: str, root: Path) -> Path:
+def _existing_file(item: Any, modality: Modality, root: Path) -> Media:
     name = item.get("path") if isinstance(item, Mapping) else item
     if not isinstance(name, str | os.PathLike) or not name:
-        raise AnytuneError(f'each item of {key!r} should be a path, or an object with a "path"')
+        raise AnytuneError(f"each item of '{modality}s' should be a path, or an object with a \"path\"")
     path = root / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a file named ~x)
-    # Unlike Path.is_file, this answers False for a name that is too long.
-    if not os.path.isfile(path):  # noqa: PTH113
-        raise AnytuneError(f"no such file: {str(path)[:300]}")
-    return path
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := path.stat()).st_mode):
+            return Media(modality, path, status.st_size)
+    raise AnytuneError(f"no such file: {str(path)[:300]}")
 
 
 def _parts(text: str, media: Mapping[str, Iterator[Media]]) -> tuple[str | Media, ...]:

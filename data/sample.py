@@ -1,6 +1,6 @@
 """The one form that every data row and every prompt takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ class Media:
 
     modality: Modality
     path: Path
+    size: int = field(default=0, compare=False)  # in bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,7 @@ class Example:
     targets: list[int]  # the token that should follow each position, or IGNORE
     media: tuple[MediaSpan, ...] = ()
     cut: bool = False  # max_length cost it some labels
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class TokenBatch:
     @property
     def tokens(self) -> int:
         return sum(len(example.ids) for example in self.examples)
+
+    @property
+    def origins(self) -> list[str]:
+        return [example.origin for example in self.examples]
 
     def split(self, max_samples: int, max_tokens: int) -> list[Self]:
         """Longest first, each into the first micro-batch with room. A sample that is too long gets its own."""

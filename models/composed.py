@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
 from anytune.models import layouts
 from anytune.models.batch import IGNORE, Example, TokenBatch
 from anytune.models.encoders.base import Encoder
@@ -113,6 +114,14 @@ class ComposedModel(TunableModel):
             if f"projector.{modality}" in fresh:
                 features = calibration_features(samples, modality, self.processor, self.encoders[modality])
                 projector.calibrate(features)
+
+    def checkpoint_activations(self) -> None:
+        if not self.lm.supports_gradient_checkpointing:
+            raise AnytuneError(f"{type(self.lm).__name__} has no activation checkpointing")
+        enable = getattr(self.lm, "activation_checkpointing_enable", None) or self.lm.gradient_checkpointing_enable
+        # The reentrant kind gives a layer's LoRA no gradient unless the layer's input needs one.
+        enable({"use_reentrant": False})
+        self.lm.disable_input_require_grads()
 
     def save_assets(self, folder: Path) -> None:
         self.processor.chat.tokenizer.save_pretrained(folder)

@@ -47,7 +47,8 @@ class Processor:
                 )
         end = kept[-1]
         targets = [ids[position] if labelled[position] else IGNORE for position in range(1, end + 1)]
-        return Example(ids[:end], targets, tuple(span for span in media if span.start < end), kept != positions)
+        spans = tuple(span for span in media if span.start < end)
+        return Example(ids[:end], targets, spans, kept != positions, sample.origin)
 
     def prompt(self, sample: Sample) -> Example:
         """A conversation to continue. It is never cut."""

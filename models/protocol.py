@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 from torch import Tensor, nn
 
 from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
 from anytune.options import Recipe, Sampling
 
 
@@ -43,6 +44,10 @@ class Batch(Protocol):
 
     @property
     def tokens(self) -> int: ...
+
+    @property
+    def origins(self) -> Sequence[str]:
+        """Where each of its samples came from."""
 
     def split(self, max_samples: int, max_tokens: int) -> list[Self]:
         """The micro-batches that make up this batch."""
@@ -113,6 +118,10 @@ class TunableModel(nn.Module, ABC):
 
     def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
         """Fit the buffers of the `fresh` components, which no checkpoint has set, to the data."""
+
+    def checkpoint_activations(self) -> None:
+        """From now on, compute activations again in the backward pass and do not keep them."""
+        raise AnytuneError(f"{type(self).__name__} has no activation checkpointing")
 
     def save_assets(self, folder: Path) -> None:
         """Write what belongs beside a delta, such as the tokenizer."""

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from anytune import DeepSpeedAgent, build_model
-from tests.files import mixed_rows, write_rows
+from tests.files import chat, mixed_rows, write_rows
 from tests.tiny import Zoo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -51,6 +51,36 @@ def model_args(zoo):
 def quick_learner(zoo):
     """With LoRA on its head, even a random LM can learn a few answers by heart."""
     return {"llm": zoo["qwen3"], "lora_r": 16, "lora_targets": ["q_proj", "v_proj", "down_proj", "lm_head"]}
+
+
+@pytest.fixture(scope="session")
+def small_args(zoo, rows, tmp_path_factory):
+    """A run of 9 steps in 3 epochs, on a model that is quick to build."""
+    folder = tmp_path_factory.mktemp("small")
+    train = [row for row in rows if row.keys() <= {"messages", "images"}]
+    train += [chat("one", "two"), chat("red", "green blue"), chat("<image>", "low", images=rows[1]["images"][:1])]
+    val = [chat("two", "three"), rows[0], chat("left", "right right right"), rows[1], chat("high", "low")]
+    return {
+        "llm": zoo["llama"],
+        "encoders": {"image": zoo["dinov2"]},
+        "lora_r": 3,
+        "precision": "fp32",
+        "data": str(write_rows(folder / "train.jsonl", train)),
+        "val_data": str(write_rows(folder / "val.jsonl", val)),
+        "epochs": 3,
+        "batch_size": 3,
+        "lr": 1e-2,
+        "logging_step": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def small_agent(small_args):
+    def make(**changes):
+        args = {**small_args, **changes}
+        return DeepSpeedAgent(build_model(args), args)
+
+    return make
 
 
 @pytest.fixture(scope="session")

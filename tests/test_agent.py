@@ -9,20 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from anytune import AnytuneError, DeepSpeedAgent, TrainOptions, build_model
-from anytune.agent.engine import read_tensors
 from anytune.agent.inventory import take_inventory
 from anytune.models.protocol import Component, StepOutput, TunableModel
 from tests.files import chat, write_image, write_rows
 from tests.reference import padded_loss
-
-
-def parameters(agent):
-    tensors = {name: entry.tensor for name, entry in take_inventory(agent.model).items() if entry.is_parameter}
-    return read_tensors(agent.ds_engine, tensors)
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+from tests.runs import metrics, parameters
 
 
 @pytest.mark.parametrize("split", [{}, {"micro_batch_size": 1}, {"micro_batch_size": 3}, {"micro_batch_tokens": 100}])
@@ -115,7 +106,7 @@ def test_fit_logs_and_saves(make_agent, data, tmp_path, capsys):
     make_agent(
         data=data, batch_size=3, epochs=2, max_steps=None, logging_step=4, save_steps=4, save_path=tmp_path
     ).fit()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["last", "log", "step-4", "step-6"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "last", "log", "step-4", "step-6"]
     assert (tmp_path / "last").resolve() == tmp_path.resolve() / "step-6"
     lines = metrics(tmp_path / "log")
     names = {"loss", "accuracy", "lr", "grad_norm", "tokens_per_second"}
@@ -199,18 +190,6 @@ def test_cut_rows_and_idle_projectors_are_reported(make_agent, rows, tmp_path, c
         make_agent(data=write_rows(tmp_path / "b.jsonl", rows[6:]), stage=1)
 
 
-@pytest.mark.parametrize("preset", ["zero0", "zero2"])
-def test_a_loss_that_is_not_finite_stops_before_it_reaches_the_weights(make_agent, rows, preset):
-    agent = make_agent(ds_config_path=preset)
-    before = parameters(agent)
-    agent.model.lm.lm_head.register_forward_hook(lambda _, __, output: output * torch.nan)
-    with pytest.raises(AnytuneError, match="the loss is not finite in step 1"):
-        agent.train_model(rows)
-    torch.testing.assert_close(parameters(agent), before, atol=0, rtol=0)
-    with pytest.raises(AnytuneError, match="an earlier update failed midway"):
-        agent.train_model(rows)
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -249,6 +228,7 @@ class Points:
         self.values = torch.tensor(values, dtype=torch.float32).reshape(-1, 1)
         self.counts = {"fit": len(values), "size": int((self.values > 1).sum())}
         self.tokens = len(values)
+        self.origins = [f"point {value}" for value in values]
 
     def split(self, max_samples, max_tokens):
         return [Points(part.flatten().tolist()) for part in self.values.split(max_samples)]

@@ -8,6 +8,7 @@ import pytest
 from anytune import TrainOptions
 from anytune.agent.arguments import resolve_options
 from anytune.cli import main
+from anytune.flags import Parser
 from tests.launch import ROOT, run
 
 
@@ -15,7 +16,7 @@ def test_given_values_win_over_the_config_file(tmp_path):
     config = tmp_path / "a.yaml"
     config.write_text("lr: 1e-4\nepochs: 010\nsave_path: 2024\nencoders:\n  image: a\n  audio: b\ntokens.image: 4\n")
     options = resolve_options({"encoders.audio": "c", "config": config, "seed": "3"})
-    assert (options.lr, options.epochs, options.seed, options.save_path.name) == (1e-4, 10, 3, "2024")
+    assert (options.lr, options.epochs, options.seed, options.save_path) == (1e-4, 10, 3, "2024")
     assert (options.encoders, options.tokens) == ({"image": "a", "audio": "c"}, {"image": 4})
 
 
@@ -34,7 +35,12 @@ def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
         ("train --batch-size=3", "did you mean --batch_size?"),
         ("train --encoder.image a", "did you mean --encoders.image?"),
         ("train --learning_rate 1", "did you mean --lr?"),
-        ("train --val_data a", "unknown flag --val_data; see"),
+        ("train --gpus 2", "unknown flag --gpus; see"),
+        ("train --best_metric loss", "best_metric should be +name to maximise"),
+        ("train --optimizer_args momentum=1", "should be a JSON object"),
+        ("train --component_lr.lora fast", "component_lr.lora should be a valid number"),
+        ("train --save_suffix 2", "with no digit first"),
+        ("train --save_prefix ../", "plain folder name"),
         ("train --lr", "expected one argument"),
         ("train --lr fast", "lr should be a valid number (got 'fast')"),
         ("train --lr nan", "lr should be a finite number"),
@@ -84,6 +90,22 @@ def test_help_and_a_misspelt_flag_import_nothing_slow(arguments):
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(example):
     assert resolve_options({"config": example}).llm
+
+
+def test_arguments_get_their_types_from_their_looks_unless_quoted(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "optimizer_args: {eps: 1e-8, betas: [.9, 0.95], fused: no}\nhooks: [a.py:A, {class: b:B, n: 010, name: '7'}]"
+    )
+    parser = Parser("train", "")
+    parser.add_options(TrainOptions)
+    flags = ["--optimizer_args.eps", "1e-7", "--best_metric", "-loss", "--component_lr.projector.image=1e-3"]
+    flags += ["--scheduler_args", '{"gamma": 0.5, "mode": "3"}', "--scheduler_args.milestones", "[1, 2]"]
+    options = resolve_options({"config": tmp_path / "a.yaml", **parser.values(flags)})
+    assert options.optimizer_args == {"eps": 1e-7, "betas": [0.9, 0.95], "fused": False}
+    assert options.scheduler_args == {"gamma": 0.5, "mode": "3", "milestones": [1, 2]}
+    assert options.hooks == [{"class": "a.py:A"}, {"class": "b:B", "n": 10, "name": "7"}]
+    assert (options.best_metric, options.component_lr) == ("-loss", {"projector.image": 1e-3})
+    assert resolve_options(options) == options
 
 
 def test_every_option_is_documented():

@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from anytune.agent.ds_json import read_ds_config
 from tests.files import chat, write_rows
 from tests.launch import run, torchrun
 from tests.ranks_worker import run_scenarios
+from tests.runs import metrics, preset_file, weights
 
 pytestmark = [
     pytest.mark.timeout(600),
@@ -25,13 +24,7 @@ VARIANTS = {"stage1": {"stage": 1}, "untied": {"llm": "qwen3"}, "padded": {"llm"
 @pytest.fixture(scope="module")
 def runs(model_args, zoo, rows, data, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    presets = {}
-    for name in PRESETS:
-        config = read_ds_config(name)
-        if "zero3" in name:  # or parameters this small would never be partitioned
-            config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
-        (root / f"{name}.json").write_text(json.dumps(config))
-        presets[name] = {"ds_config_path": str(root / f"{name}.json")}
+    presets = {name: {"ds_config_path": preset_file(name, root)} for name in PRESETS}
 
     # LoRA of rank 3 on an odd vocabulary give a tensor that two ranks cannot share evenly.
     targets = ["q_proj", "v_proj", "lm_head"]
@@ -67,20 +60,13 @@ def runs(model_args, zoo, rows, data, tmp_path_factory):
     return SimpleNamespace(one=root / "one", two=root / "two")
 
 
-def weights(folder, checkpoint="last"):
-    return load_file(folder / checkpoint / "delta.safetensors")
-
-
 def result(folder, rank=0):
     return json.loads((folder / f"rank{rank}.json").read_text())
 
 
 def assert_same_run(folder, reference):
     torch.testing.assert_close(weights(folder), weights(reference), atol=1e-5, rtol=0)
-    ours, theirs = (
-        [json.loads(line) for line in (run / "log" / "metrics.jsonl").read_text().splitlines()]
-        for run in (folder, reference)
-    )
+    ours, theirs = metrics(folder / "log"), metrics(reference / "log")
     for name in ("step", "loss", "accuracy", "lr", "grad_norm"):
         assert [line[name] for line in ours] == pytest.approx([line[name] for line in theirs], rel=1e-4), name
 

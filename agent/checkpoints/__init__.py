@@ -1,0 +1,1 @@
+"""Checkpoints: the format, reading and writing, resume state, and the folder of a run."""

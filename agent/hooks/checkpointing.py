@@ -1,0 +1,103 @@
+"""Saving a run's checkpoints in the background, and keeping its links and its retention right."""
+
+from contextlib import suppress
+
+from anytune.agent.checkpoints.manifest import BEST, LAST, DamagedCheckpoint
+from anytune.agent.checkpoints.reading import Checkpoint, step_folders
+from anytune.agent.checkpoints.run_folder import RunFolder
+from anytune.agent.checkpoints.writing import Snapshot, copy_checkpoint, write_checkpoint
+from anytune.agent.hooks.base import ClosingHook, Requests, Run
+from anytune.agent.hooks.validation import BestResult
+from anytune.agent.training import Training
+from anytune.console import log
+from anytune.errors import AnytuneError
+from anytune.place import explained
+
+
+class Checkpointing(ClosingHook):
+    priority = 90
+
+    def __init__(self, training: Training, requests: Requests, best: BestResult | None) -> None:
+        self._training, self._requests, self._best = training, requests, best
+        self._folder: RunFolder | None = None  # on rank 0
+        self._saved_step: int | None = None
+
+    def __enter__(self) -> None:
+        self._training.ranks.on_first(self._claim)
+
+    def _claim(self) -> None:
+        self._folder = RunFolder(self._training.options, self._training.origin)
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._training.progress.upload()
+            self._training.background.is_busy(seconds=None)  # even a run that has failed keeps what it was saving
+            self._training.background.check()
+        except AnytuneError as problem:
+            log.error(str(problem))
+        finally:
+            if self._folder:
+                self._folder.release()
+
+    def before_run(self, run: Run) -> None:
+        training = self._training
+        training.ranks.on_first(lambda: self._rewind(run.step))
+        self._saved_step = training.ranks.gather(self._saved_step)[0]
+
+    def _rewind(self, step: int) -> None:
+        assert self._folder
+        origin = self._training.origin
+        origin_step = Checkpoint(origin).manifest.step if origin else 0
+        self._folder.rewind(origin, origin_step, self._kept_best())
+        self._saved_step = step if self._folder.is_home and origin_step == step else None
+
+    def _kept_best(self) -> str | None:
+        """The name of the best checkpoint so far, which a run that carries on in a new folder takes along."""
+        folder, origin, step = self._folder, self._training.origin, self._best and self._best.step
+        if not (folder and origin and step):
+            return None
+        with explained(f"cannot read {origin.parent}"):
+            places = [origin, *(place for number, place in step_folders(origin.parent) if number == step)]
+        for place in places:
+            with suppress(DamagedCheckpoint):
+                if (checkpoint := Checkpoint(place)).manifest.step != step:
+                    continue
+                if folder.is_home:
+                    checkpoint.verify()
+                    return place.name if place.name not in (LAST, BEST) else folder.folder_for(step).name
+                copy_checkpoint(checkpoint, folder.folder_for(step))
+                return folder.folder_for(step).name
+        log.warning(f"the best checkpoint so far, of step {step}, is gone or damaged; best waits for a better result")
+        return None
+
+    def close_step(self, run: Run) -> None:
+        options, training = run.options, self._training
+        training.ranks.together(training.background.check)
+        self._requests.agree(training.ranks)
+        by_steps = options.save_steps and run.step % options.save_steps == 0
+        by_epochs = options.save_epochs and run.ends_epoch and run.epoch % options.save_epochs == 0
+        if by_steps or by_epochs or self._requests.save:
+            self._save(run.step)
+
+    def after_run(self, run: Run) -> None:
+        if self._saved_step != run.step:
+            self._save(run.step)
+        self._training.finish_writing()
+
+    def _save(self, step: int) -> None:
+        self._saved_step, self._requests.save = step, False
+        is_best = self._best is not None and self._best.step == step
+        if snapshot := self._training.snapshot(step):
+            self._training.background.submit(lambda: self._write(snapshot, is_best), snapshot.size)
+
+    def _write(self, snapshot: Snapshot, is_best: bool) -> None:
+        assert self._folder
+        folder, place = self._folder, self._folder.folder_for(snapshot.manifest.step)
+        with explained(f"cannot write the checkpoint {place}"):
+            folder.lock.check()
+        write_checkpoint(place, snapshot)
+        self._training.origin = place
+        for link in (BEST, LAST) if is_best else (LAST,):
+            folder.point(link, place.name)
+        log.info(f"saved {place}{', the best so far' * is_best}")
+        folder.remove_expired()

@@ -1,0 +1,88 @@
+"""Pushing a run's result to the Hugging Face hub."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from anytune.agent.checkpoints.manifest import BEST, LAST, MANIFEST, Manifest
+from anytune.agent.checkpoints.reading import find_checkpoint
+from anytune.agent.hooks.base import Hook, Run
+from anytune.agent.training import Training
+from anytune.console import log
+from anytune.errors import AnytuneError, first_line
+from anytune.place import Place, explained
+
+
+class HubPush(Hook):
+    priority = 100
+
+    def __init__(self, training: Training) -> None:
+        from huggingface_hub import HfApi
+
+        self._training, self._repo = training, training.options.hub_repo
+        self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+
+    def before_run(self, run: Run) -> None:
+        self._training.ranks.on_first(self._create_repo)  # a bad token should show before training, not after
+
+    def _create_repo(self) -> None:
+        private = self._training.options.hub_private
+        with self._errors():
+            self._repo = self._api.create_repo(self._repo, private=private, exist_ok=True).repo_id
+            is_private = self._api.model_info(self._repo).private
+        if private and not is_private:
+            raise AnytuneError(f"{self._repo} is public; choose another hub_repo, or set hub_private to false")
+
+    def after_run(self, run: Run) -> None:
+        if run.rank == 0 and not run.interrupted:
+            self._training.background.submit(self._push)
+
+    def _push(self) -> None:
+        from huggingface_hub import CommitOperationAdd
+
+        run_folder = Place.of(self._training.options.save_path or "")
+        with explained(f"cannot read {run_folder}"):
+            checkpoint = find_checkpoint(run_folder / (BEST if (run_folder / BEST).pointee() else LAST))
+        names = checkpoint.model_files
+        if problems := checkpoint.damage(names):
+            raise AnytuneError(f"{checkpoint} is damaged, and is not pushed: {problems[0]}")
+        manifest = checkpoint.manifest.model_copy(update={"files": {n: checkpoint.manifest.files[n] for n in names}})
+        files: dict[str, Path | bytes] = {name: checkpoint.fetch(names) / name for name in names}
+        files |= {MANIFEST: manifest.encode(), "README.md": model_card(manifest, str(self._repo)).encode()}
+        with self._errors(f". The checkpoint is whole in {checkpoint}; run again with --resume auto to push it"):
+            operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+            self._api.create_commit(self._repo, operations, commit_message=f"Add step {manifest.step}")
+        log.info(f"pushed {checkpoint} to {self._repo}")
+
+    @contextmanager
+    def _errors(self, remedy: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client raises those of its HTTP library too
+            cause = getattr(error, "server_message", None) or first_line(error)
+            raise AnytuneError(f"cannot push to {self._repo}: {cause}{remedy}") from error
+
+
+def model_card(manifest: Manifest, repo: str) -> str:
+    sources = {name: record.source for name, record in manifest.components.items() if record.source}
+    published = [source for source in dict.fromkeys(sources.values()) if not Path(source).is_absolute()]
+    header = {"library_name": "anytune", "tags": ["anytune"]} | ({"base_model": published} if published else {})
+    bases = [
+        f"| {name} | {source if source in published else f'{Path(source).name} (a local folder)'} |"
+        for name, source in sources.items()
+    ]
+    stages = [f"| {stage.stage or ''} | {stage.steps} | {', '.join(stage.trained)} |" for stage in manifest.stages]
+    return "\n".join(
+        [
+            f"---\n{yaml.safe_dump(header)}---\n\n# {repo}\n",
+            "A delta trained with anytune. It needs these base models, whose licences apply to it.\n",
+            "| Component | Base model |\n|---|---|",
+            *bases,
+            "\n| Stage | Steps | Trained |\n|---|---|---|",
+            *stages,
+            f'\n```sh\nanytune predict hf://{repo} --prompt "Hello"\n```\n',
+        ]
+    )

@@ -1,0 +1,82 @@
+"""Validating, following the best result, and stopping early."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from anytune.agent.hooks.base import ClosingHook, Hook, Run
+from anytune.agent.progress import VALIDATION
+from anytune.agent.training import Training
+from anytune.console import log
+from anytune.data.identity import identify
+from anytune.errors import AnytuneError, plural, suggestion
+
+
+class Validation(Hook):
+    priority = 10
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+
+    def after_step(self, run: Run) -> None:
+        every = run.options.val_steps
+        if run.step == run.total_steps or (run.step % every == 0 if every else run.ends_epoch):
+            figures = self._training.evaluate(self._training.plan.val_samples)
+            run.metrics |= {VALIDATION + name: value for name, value in figures.items()}
+
+
+class BestResult(ClosingHook):
+    """Has each improvement saved, and stops the run when patience runs out. Rank 0's figures decide."""
+
+    priority = 70
+
+    def __init__(self, training: Training, others: Sequence[Hook]) -> None:
+        options, val_samples = training.options, training.plan.val_samples
+        goal = options.best_metric or "-loss"
+        self.sign, self.metric = 1 if goal[0] == "+" else -1, goal[1:].removeprefix(VALIDATION)
+        known = {name.removeprefix(VALIDATION) for hook in others for name in hook.val_metrics}
+        if val_samples and self.metric not in known:
+            known |= {"loss"} if self.metric == "loss" else training.evaluate([]).keys()
+        if not known:
+            raise AnytuneError(f"{'best_metric' if options.best_metric else 'early_stopping_patience'} needs val_data")
+        if self.metric not in known:
+            hint = suggestion(self.metric, known) or f"; there are {', '.join(sorted(known))}"
+            raise AnytuneError(f"best_metric: validation has no metric {self.metric}{hint}")
+        self._basis = [self.sign, self.metric, identify(val_samples)]
+        self.value: float | None = None
+        self.step: int | None = None
+        self._waited = 0
+
+    def before_run(self, run: Run) -> None:
+        self._stop_if_impatient(run)
+
+    def close_step(self, run: Run) -> None:
+        if VALIDATION + self.metric not in run.metrics or run.rank:
+            return
+        value = float(run.metrics[VALIDATION + self.metric])
+        if math.isfinite(value) and (self.value is None or self.sign * value > self.sign * self.value):
+            self.value, self.step, self._waited = value, run.step, 0
+            run.save()
+        else:
+            self._waited += 1
+            self._stop_if_impatient(run)
+
+    def after_run(self, run: Run) -> None:
+        if self.step is not None:
+            log.info(f"the best validation {self.metric} is {self.value:.4f}, at step {self.step}")
+        elif not run.interrupted:
+            log.warning(f"no validation gave a finite {self.metric}, so no checkpoint is the best")
+
+    def _stop_if_impatient(self, run: Run) -> None:
+        if (patience := run.options.early_stopping_patience) and self._waited >= patience:
+            log.info(f"stopping early: {self.metric} has not improved in {plural(self._waited, 'validation')}")
+            run.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"basis": self._basis, "value": self.value, "step": self.step, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["basis"] == self._basis:
+            self.value, self.step, self._waited = state["value"], state["step"], state["waited"]
+        else:
+            log.warning("best_metric or val_data has changed, so earlier validations no longer count towards best")

@@ -1,0 +1,102 @@
+"""The files in log_path: metrics.jsonl, TensorBoard's events, and each rank's own."""
+
+import json
+import logging
+import math
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from anytune.agent.background import Background
+from anytune.console import log
+from anytune.errors import first_line
+from anytune.place import LocalPlace, Place, explained
+
+_UPLOAD_SECONDS = 60
+
+
+class LogFiles:
+    """One rank's files. For a URL they are written in a temporary folder, and uploaded now and then."""
+
+    def __init__(self, place: Place, rank: int, each_rank: bool, steps_done: int, background: Background) -> None:
+        self._place, self._background = place, background
+        self._spool = None if isinstance(place, LocalPlace) else TemporaryDirectory(prefix="anytune-")
+        self._folder = Path(self._spool.name if self._spool else str(place))
+        self._uploaded: dict[str, int] = {}
+        self._upload_time = time.monotonic()
+        self._board: Any = None
+        self._own = f"rank-{rank}" if each_rank else None
+        with explained(f"cannot write to log_path {place}"):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if rank == 0:
+                from torch.utils.tensorboard import SummaryWriter  # slow, and needed on one rank only
+
+                self._rewind("metrics", steps_done)
+                self._board = SummaryWriter(str(self._folder), purge_step=steps_done + 1)
+            if self._own:
+                self._rewind(self._own, steps_done)
+                self._copy_messages(f"{self._own}.log")
+
+    def _rewind(self, stem: str, steps_done: int) -> None:
+        """Steps that are about to be made again move to a numbered file, so they are neither doubled nor lost."""
+        file = self._place / f"{stem}.jsonl"
+        lines = file.read().splitlines(keepends=True) if file.is_file() else []
+        kept = next((index for index, line in enumerate(lines) if not _step_of(line) <= steps_done), len(lines))
+        if lines[kept:]:
+            older = next(old for n in count(1) if not (old := self._place / f"{stem}-{n}.jsonl").exists())
+            older.write(b"".join(lines[kept:]))
+        LocalPlace(self._folder / file.name).write(b"".join(lines[:kept]))
+
+    def _copy_messages(self, name: str) -> None:
+        if self._spool and (self._place / name).is_file():
+            (self._place / name).download(self._folder / name)
+        for earlier in [handler for handler in log.handlers if handler.name == "rank"]:
+            log.removeHandler(earlier)
+            earlier.close()
+        handler = logging.FileHandler(self._folder / name, encoding="utf-8")
+        handler.name = "rank"
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(handler)
+
+    def write(self, step: int, figures: dict[str, float], own_figures: dict[str, float]) -> None:
+        try:
+            if self._own:
+                self._append(self._own, step, own_figures)
+            if self._board:
+                for name, value in self._append("metrics", step, figures).items():
+                    self._board.add_scalar(name, value, step)
+                self._board.flush()
+        except OSError as error:
+            log.warning(f"cannot write the figures of step {step} to {self._place}: {error.strerror}")
+        if time.monotonic() - self._upload_time > _UPLOAD_SECONDS:
+            self.upload()
+
+    def _append(self, stem: str, step: int, figures: dict[str, float]) -> dict[str, float]:
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        with (self._folder / f"{stem}.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **dict.fromkeys(figures), **finite}) + "\n")
+        return finite
+
+    def upload(self) -> None:
+        self._upload_time = time.monotonic()
+        if self._spool:
+            self._background.submit(self._upload_changes)
+
+    def _upload_changes(self) -> None:
+        try:
+            for file in self._folder.iterdir():
+                if file.stat().st_size != self._uploaded.get(file.name):
+                    (self._place / file.name).write(content := file.read_bytes())
+                    self._uploaded[file.name] = len(content)
+        except OSError as error:
+            log.warning(f"cannot upload the logs to {self._place}: {error.strerror or first_line(error)}")
+
+
+def _step_of(line: bytes) -> float:
+    with suppress(ValueError, TypeError, KeyError):
+        if line.endswith(b"\n"):  # a kill can cut the last line short
+            return float(json.loads(line)["step"])
+    return math.inf

@@ -1,0 +1,89 @@
+"""The training loop."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from anytune.agent.hooks.assembly import assemble_hooks
+from anytune.agent.hooks.base import Hook, Requests, Run
+from anytune.agent.randomness import undisturbed
+from anytune.agent.training import Training
+from anytune.console import log
+from anytune.data.order import updates
+from anytune.errors import plural
+
+if TYPE_CHECKING:
+    from anytune.agent.agent import DeepSpeedAgent
+
+
+def fit(agent: "DeepSpeedAgent", training: Training, own_hooks: Sequence[Hook]) -> None:
+    requests = Requests()
+    run = Run(agent, training, requests)
+    # The guard is innermost, so that other ranks hear of a failure before this one waits for its writes.
+    with _deferred_signals(requests), ExitStack() as stack, training.failures.guard():
+        hooks = stack.enter_context(training.running(assemble_hooks(training, own_hooks, requests)))
+        for hook in hooks:
+            if isinstance(hook, AbstractContextManager):
+                stack.enter_context(hook)
+        _loop(run, training, hooks, requests)
+
+    if requests.agreed_signal:
+        kept = "the same command with --resume auto carries on" if run.options.save_path else "there is no save_path"
+        log.warning(f"{signal.Signals(requests.agreed_signal).name} stopped the run at step {run.step}; {kept}")
+        raise KeyboardInterrupt if requests.agreed_signal == signal.SIGINT else SystemExit(128 + requests.agreed_signal)
+
+
+def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Requests) -> None:
+    plan, settings, ranks = training.plan, training.settings, training.ranks
+
+    def call(event: str) -> None:
+        for hook in hooks:
+            getattr(hook, event)(run)
+
+    log.info(
+        f"training on {plural(len(plan.samples), 'row')}: {plural(settings.total_steps, 'step')} of "
+        f"{settings.batch_size}, lr {settings.lr:g} after {settings.warmup_steps} to warm up; "
+        f"{plural(ranks.size, f'{ranks.device.type} rank')}, ZeRO-{settings.zero_stage}, {settings.precision}"
+    )
+    if run.step >= run.total_steps:
+        log.info("the run is already at its end; raise epochs or max_steps to train on")
+    with undisturbed(ranks.device):  # an unbroken run does not pass through this again
+        call("before_run")
+    order = updates(len(plan.samples), settings.batch_size, run.options.seed, done=run.step)
+    requests.agree(ranks)
+    while run.step < run.total_steps and not requests.stop:
+        run.epoch = run.step // plan.steps_per_epoch + 1
+        if run.step % plan.steps_per_epoch == 0:
+            call("before_epoch")
+        call("before_step")
+        run.metrics = training.update([plan.samples[index] for index in ranks.share(next(order))])
+        call("after_step")
+        if run.ends_epoch:
+            call("after_epoch")
+        requests.agree(ranks)
+    call("after_run")
+    training.finish_writing()
+
+
+@contextmanager
+def _deferred_signals(requests: Requests) -> Iterator[None]:
+    """SIGTERM and Ctrl-C wait for the end of the update. A second Ctrl-C does not."""
+    first_time = 0.0
+
+    def note(number: int, _frame: object) -> None:
+        nonlocal first_time
+        if not requests.signal:
+            requests.signal, first_time = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - first_time > 1:  # launchers pass on the same signal
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,42 @@
+"""What updates and validation share: micro-batches that keep the ranks in step, and sums over all of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from anytune.agent.ranks import Ranks
+from anytune.models.protocol import Batch, StepOutput
+
+
+def evened(micro_batches: list[Batch], empty: Batch, ranks: Ranks) -> list[Batch]:
+    """As many on each rank, and at least one."""
+    most = max(1, int(ranks.table([len(micro_batches)]).max()))
+    return micro_batches + [empty] * (most - len(micro_batches))
+
+
+def total_counts(counts: Mapping[str, int], ranks: Ranks) -> dict[str, float]:
+    return dict(zip(counts, ranks.totals(list(counts.values())), strict=True))
+
+
+class Tally:
+    """Keeps sums and counts apart until the end, so that no split of the samples changes a mean."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[bool, str], Any] = defaultdict(float)  # by whether it is a loss, and its name
+        self._counts: Counter[tuple[bool, str]] = Counter()
+
+    def add(self, batch: Batch, output: StepOutput) -> None:
+        counts = batch.counts
+        terms = {(True, name): (total, counts[name]) for name, total in output.losses.items()}
+        for key, (total, count) in (terms | {(False, name): pair for name, pair in output.metrics.items()}).items():
+            self._sums[key] += total.detach().double()
+            self._counts[key] += count
+
+    def figures(self, ranks: Ranks) -> dict[str, float]:
+        """The same on every rank."""
+        keys = sorted(self._sums)
+        totals = ranks.totals([float(column[key]) for key in keys for column in (self._sums, self._counts)])
+        means = {key: total / max(count, 1) for key, total, count in zip(keys, totals[::2], totals[1::2], strict=True)}
+        losses = {f"loss/{name}": mean for (is_loss, name), mean in means.items() if is_loss}
+        metrics = {name: mean for (is_loss, name), mean in means.items() if not is_loss}
+        return {"loss": sum(losses.values()), **(losses if len(losses) > 1 else {}), **metrics}

@@ -1,0 +1,214 @@
+"""A live engine with all that a run remembers: it makes updates, validates, and is saved and resumed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+from tqdm import tqdm
+
+from anytune.agent import preflight
+from anytune.agent.background import Background
+from anytune.agent.checkpoints.delta import Delta
+from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint
+from anytune.agent.checkpoints.resume_state import read_resume_state, resume_files
+from anytune.agent.checkpoints.writing import Snapshot
+from anytune.agent.engine import start_engine
+from anytune.agent.failures import FailureWatch
+from anytune.agent.hooks.base import Hook
+from anytune.agent.inventory import take_inventory
+from anytune.agent.model_use import ModelUse
+from anytune.agent.optimization import OwnScheduler, plan_optimization
+from anytune.agent.optimizer_state import OptimizerState
+from anytune.agent.passes import Tally, evened
+from anytune.agent.plan import RunPlan
+from anytune.agent.progress import Progress
+from anytune.agent.randomness import seed_rank, undisturbed, write_random_state
+from anytune.agent.ranks import Ranks
+from anytune.agent.update import Stopwatch, run_update
+from anytune.console import log, progress_bar
+from anytune.data.order import updates
+from anytune.data.rows import parse_row
+from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
+from anytune.models.protocol import Batch, TunableModel
+from anytune.place import Place
+
+_SAME_MODEL = "Resume with the model options of that run, or start a new run from its weights with init_from."
+
+
+@dataclass
+class TrainState:
+    step: int = 0
+    """Updates done, skipped ones too. With the seed, it gives the place in the data."""
+    skipped_in_a_row: int = 0
+    hooks: dict[str, Any] = field(default_factory=dict)
+
+
+class Training:
+    """Every rank makes one, and calls the same methods."""
+
+    def __init__(
+        self, model: TunableModel, plan: RunPlan, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any
+    ) -> None:
+        self.model, self.plan, self.options, self.settings = model, plan, plan.options, plan.settings
+        self.ranks = Ranks.join(mpu)
+        self.state = TrainState()
+        self.origin: Place | None = None
+        """The checkpoint of this run that was resumed or saved last."""
+        self._own_figures: dict[str, float] = {}
+        self._hooks: dict[str, Hook] = {}
+        self.using_model = ModelUse(model, self.ranks.device)
+        self.background = Background()
+        self.progress = Progress(plan, self.ranks, self.background)
+        self.failures = FailureWatch(self.ranks)
+        with self.failures.guard():
+            self._start_engine(optimizer, scheduler, mpu)
+            resumed, plan.resumed = plan.resumed, None  # its downloads go with it
+            if len(set(self.ranks.gather(resumed and resumed.manifest.step))) > 1:
+                raise AnytuneError("the ranks find different checkpoints to resume; save_path must be shared by all")
+            self._resume(resumed) if resumed else self._begin()
+
+    def _start_engine(self, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any) -> None:
+        model, options = self.model.to(self.ranks.device), self.options
+        preflight.check_shards(model, self.ranks)
+        if options.activation_checkpointing:
+            model.checkpoint_activations()
+        parts = plan_optimization(model, options, self.settings, optimizer, scheduler)
+        replicated = [module for part in model.components() if part.replicated for module in part.modules]
+        self.engine = start_engine(model, replicated, self.settings, parts, mpu, options.ds_config_path)
+        self.delta = Delta(model, self.engine, self.ranks)
+        names = {entry.tensor: name for name, entry in take_inventory(model).items() if entry.tensor.requires_grad}
+        self._optimizer_state = OptimizerState(self.engine, self.ranks, names)
+        if options.save_resume_state:
+            self._optimizer_state.check_portable()
+
+    def _begin(self) -> None:
+        model, options, samples = self.model, self.options, self.plan.samples
+        if location := options.init_from:
+            self.delta.load(self.ranks.together(lambda: find_checkpoint(location)), options.init_strict, untouched=True)
+        if samples:
+            preflight.report_idle(model, preflight.check_rows(model, samples, self.ranks))
+            preflight.calibrate(model, samples, self.delta.uncalibrated(), options.seed, self.ranks)
+        preflight.check_rows(model, self.plan.val_samples, self.ranks)
+        seed_rank(options.seed, 0, self.ranks)
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        self.delta.load(checkpoint, strict=True, untouched=True, remedy=_SAME_MODEL)
+        self.delta.stages = self.delta.stages[:-1]  # the last is this one
+        records = checkpoint.manifest.shards[self.ranks.shard]
+        trained = {name for name, record in records.items() if record.trainable}
+        if changed := sorted(trained ^ set(self._optimizer_state.names.values())):
+            change = "trained, and now is frozen" if changed[0] in trained else "was frozen, and now trains"
+            raise AnytuneError(f"cannot resume {checkpoint}: {changed[0]} {change}. {_SAME_MODEL}")
+        saved, random_state = read_resume_state(checkpoint, self.ranks)
+        self.state, self.origin = TrainState(**saved["state"]), checkpoint.place
+        self._optimizer_state.write(saved["optimizer"], self.state.step)
+        log.info(f"resuming from {checkpoint}, at step {self.state.step} of {self.settings.total_steps}")
+
+        # The rows were checked before step 1, but this machine's feature cache may be empty.
+        to_come = self._rows_to_come() if self.options.cache_features and self.plan.samples else []
+        preflight.check_rows(self.model, [*to_come, *self.plan.val_samples], self.ranks)
+        seed_rank(self.options.seed, self.state.step, self.ranks)
+        if random_state:
+            write_random_state(random_state, self.ranks.device)
+
+    def _rows_to_come(self) -> list[Sample]:
+        samples, done = self.plan.samples, self.state.step
+        order = updates(len(samples), self.settings.batch_size, self.options.seed, done)
+        steps = min(self.settings.total_steps - done, 2 * self.plan.steps_per_epoch)  # that many hold a whole epoch
+        return [samples[index] for index in sorted({index for batch in islice(order, steps) for index in batch})]
+
+    def update(self, batch: Batch | Sequence[Any]) -> dict[str, float]:
+        """Returns its figures, which are the same on every rank."""
+        state, groups = self.state, self.engine.optimizer.param_groups
+        if state.step >= self.settings.total_steps and not any(group["lr"] for group in groups):
+            raise AnytuneError(f"the schedule ended at step {state.step}, and the rate is 0; raise total_steps")
+        self.progress.start(state.step)
+        watch = Stopwatch(self.ranks.device)
+        with watch.timing("data"):
+            processed = self._processed(batch)
+        with self.using_model(training=True):
+            outcome = run_update(self.engine, processed, self.settings, self.ranks, watch)
+        state.step += 1
+        self._own_figures = outcome.own_figures
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome.fault else 0
+        if outcome.fault:
+            log.warning(f"step {state.step} is skipped: {outcome.fault}")
+        if state.skipped_in_a_row >= self.options.max_skipped_steps:
+            raise AnytuneError(
+                f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}: {outcome.fault}. "
+                "Mend those rows, or try a lower lr or another precision; max_skipped_steps sets this limit"
+            )
+        return outcome.figures
+
+    def report(self, figures: dict[str, float], bar: tqdm | None) -> None:
+        self.progress.record(self.state.step, figures, self._own_figures, bar)
+
+    def evaluate(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """The model's figures on all of `samples`, each counted once. With none, it gives the figures' names."""
+        ranks, settings, tally = self.ranks, self.settings, Tally()
+        with (
+            progress_bar(len(samples), "validating", "row", leave=False, delay=2) as bar,
+            self.using_model(training=False),
+            undisturbed(ranks.device, self.options.seed),
+        ):
+            for start in range(0, max(len(samples), 1), settings.batch_size):
+                batch = self._processed(ranks.share(rows := samples[start : start + settings.batch_size]))
+                parts = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)
+                for part in evened(parts, batch.emptied(), ranks):
+                    tally.add(part, self.engine(part))
+                bar.update(len(rows))
+        return tally.figures(ranks)
+
+    def _processed(self, batch: Batch | Sequence[Any]) -> Batch:
+        def process() -> Batch:
+            if isinstance(batch, Batch):
+                return batch
+            if not isinstance(batch, list | tuple):
+                raise AnytuneError(f"a batch should be a list of rows, not a {type(batch).__name__}")
+            whose = f"rank {self.ranks.data_rank}'s" if self.ranks.data_size > 1 else "the"
+            root = self.options.media_root or Path()
+            samples = [
+                row if isinstance(row, Sample) else parse_row(row, f"row {number} of {whose} batch", root)
+                for number, row in enumerate(batch, 1)
+            ]
+            return self.model.processor(samples)
+
+        return self.ranks.together(process)
+
+    @contextmanager
+    def running(self, hooks: dict[str, Hook]) -> Iterator[list[Hook]]:
+        """Inside, checkpoints hold the state of `hooks`. Afterwards it is kept for the next `fit`."""
+        self._hooks = hooks
+        try:
+            yield list(hooks.values())
+        finally:
+            self._collect_hook_states()
+            self._hooks = {}
+
+    def _collect_hook_states(self) -> None:
+        if self._hooks:
+            self.state.hooks = {name: state for name, hook in self._hooks.items() if (state := hook.state_dict())}
+
+    def finish_writing(self) -> None:
+        # Storage may be slower than a collective's timeout, so the ranks meet while they wait.
+        while self.ranks.table([self.background.is_busy(seconds=1)]).any():
+            pass
+        self.ranks.together(self.background.check)
+
+    def snapshot(self, step: int) -> Snapshot | None:
+        """Rank 0 gets a checkpoint that is labelled with `step`."""
+        snapshot, files = self.delta.snapshot(step), {}
+        if self.options.save_resume_state:
+            self._collect_hook_states()
+            files = resume_files({"state": vars(self.state), "optimizer": self._optimizer_state.read()}, self.ranks)
+        self.progress.upload()  # first, so that no checkpoint is ahead of the logs
+        if snapshot is None:
+            return None
+        epoch = step / self.plan.steps_per_epoch if self.plan.samples else None
+        manifest = snapshot.manifest.model_copy(update={"epoch": epoch, "run": self.plan.record})
+        return Snapshot(manifest, {**snapshot.files, **files})

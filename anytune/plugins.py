@@ -1,0 +1,58 @@
+"""Users' own classes, named in options as file.py:Class or module:Class."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from anytune.errors import AnytuneError, first_line, suggestion
+
+
+def load_class(reference: str, option: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source:
+        raise AnytuneError(f"{option}: write {reference} as file.py:Class or module:Class")
+    try:
+        module = _load_file(Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise AnytuneError(f"{option}: cannot load {source}: {first_line(error)}") from error
+    if not callable(found := getattr(module, name, None)):
+        raise AnytuneError(f"{option}: {source} has no class {name}{suggestion(name, vars(module))}")
+    return found
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{zlib.crc32(path.read_bytes() + bytes(path.resolve())):x}"  # it must shadow no other module
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def keywords_of(target: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(target).parameters)
+
+
+def construct(target: Callable[..., Any], option: str, *positional: Any, keywords: Mapping[str, Any]) -> Any:
+    """Calls `target`, and blames the `option` that holds the `keywords` if they do not suit it."""
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        known = list(parameters)[len(positional) :]
+        for name in sorted(keywords.keys() - known):
+            hint = suggestion(name, known) or f"; it takes {', '.join(known) or 'none'}"
+            raise AnytuneError(f"{option}: {target.__name__} has no argument {name}{hint}")
+    try:
+        return target(*positional, **keywords)
+    except (TypeError, ValueError) as error:
+        raise AnytuneError(f"{option}: {target.__name__} refuses its arguments: {first_line(error)}") from error
