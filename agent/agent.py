@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal, Self, overload
 
 import torch
@@ -16,6 +17,7 @@ from anytune.agent.checkpoints.reading import find_checkpoint
 from anytune.agent.checkpoints.writing import write_checkpoint
 from anytune.agent.ds_config import Supplied
 from anytune.agent.factory import rebuild_model
+from anytune.agent.failures import failing_together, roll_call
 from anytune.agent.hooks.assembly import configured_hooks
 from anytune.agent.hooks.base import Hook
 from anytune.agent.model_use import ModelUse
@@ -49,13 +51,14 @@ class DeepSpeedAgent:
 
         `optimizer` is one, or a function of the parameter groups. `scheduler` is one, or a function of the optimizer.
         """
-        options = args.options if isinstance(args, RunPlan) else resolve_options(args)
-        preflight.check_model(model, options)
-        self._configured_hooks = configured_hooks(options)
-        made = None if optimizer is None else own_optimizer(optimizer, model.to(find_device()), options)
-        supplied = Supplied(peak_lr(made.param_groups[0]) if made else None, scheduler is not None)
-        plan = args if isinstance(args, RunPlan) else plan_run(options, supplied, mpu)
-        self._attach(model, Training(model, plan, made, scheduler, mpu))
+        with failing_together():
+            options = args.options if isinstance(args, RunPlan) else resolve_options(args)
+            preflight.check_model(model, options)
+            self._configured_hooks = configured_hooks(options)
+            made = None if optimizer is None else own_optimizer(optimizer, model.to(find_device()), options)
+            supplied = Supplied(peak_lr(made.param_groups[0]) if made else None, scheduler is not None)
+            plan = args if isinstance(args, RunPlan) else plan_run(options, supplied, mpu)
+            self._attach(model, Training(model, plan, made, scheduler, mpu))
 
     @classmethod
     def from_checkpoint(
@@ -111,7 +114,7 @@ class DeepSpeedAgent:
         `current_step` changes nothing.
         """
         training = self._training()
-        with training.failures.guard():
+        with failing_together():
             training.report(figures := training.update(batch), pbar)
         return figures.get("accuracy", float("nan"))
 
@@ -119,12 +122,12 @@ class DeepSpeedAgent:
         """Makes `path` one checkpoint folder, and returns once it is whole."""
         place, step = Place.of(path), self.step if current_step is None else current_step
         with self._guard():
-            snapshot = (self._live or self._delta).snapshot(step)
             if self._live:
-                if snapshot:
-                    self._live.background.submit(lambda: write_checkpoint(place, snapshot))
+                roll_call("save_model")
+                if snapshot := self._live.snapshot(step):
+                    self._live.background.submit(partial(write_checkpoint, place, snapshot))
                 self._live.finish_writing()
-            elif snapshot:
+            elif snapshot := self._delta.snapshot(step):
                 write_checkpoint(place, snapshot)
 
     def load_parameters(self, path: PathLike, *, strict: bool = True) -> None:
@@ -178,7 +181,11 @@ class DeepSpeedAgent:
         devices = [self._ranks.device] if self._ranks.device.type == "cuda" else []
         replies: list[Reply] = []
         # A seed must not disturb the random state that training goes on with.
-        with self._using_model(training=False), torch.random.fork_rng(devices, enabled=sampling.seed is not None):
+        with (
+            failing_together() if lockstep else nullcontext(),
+            self._using_model(training=False),
+            torch.random.fork_rng(devices, enabled=sampling.seed is not None),
+        ):
             if sampling.seed is not None:
                 torch.manual_seed(sampling.seed)
             if lockstep and len(self._ranks.table([len(samples), batch_size]).unique(dim=0)) > 1:
@@ -188,7 +195,7 @@ class DeepSpeedAgent:
         return replies
 
     def _guard(self) -> AbstractContextManager[None]:
-        return self._live.failures.guard() if self._live else nullcontext()
+        return failing_together() if self._live else nullcontext()
 
     def _training(self) -> Training:
         if self._live is None:

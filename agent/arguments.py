@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.agent.checkpoints.reading import find_checkpoint
-from anytune.agent.checkpoints.run_folder import resume_candidate
+from anytune.agent.checkpoints.resume_point import resume_candidate
 from anytune.config import merge, read_config
 from anytune.errors import AnytuneError
 from anytune.options import STAGES, TrainOptions

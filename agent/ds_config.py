@@ -19,6 +19,7 @@ DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda left: (1 - math.cos(math.pi * left)) / 2,
     "constant": lambda left: 1.0,
 }
+ROUND_ROBIN = "zero_optimization.round_robin_gradients"
 _PEAK_LR_KEYS = {"warmuplr": "warmup_max_lr", "warmupdecaylr": "warmup_max_lr", "onecycle": "cycle_max_lr"}
 # DeepSpeed's own buckets hold 5e8 elements, which is gigabytes more than a delta's gradients need.
 _ZERO_DEFAULTS = {"reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
@@ -253,6 +254,8 @@ def _zero(json: DeepSpeedJson, hardware: Hardware) -> None:
     stage = json.get("zero_optimization.stage")
     if stage is not None and (type(stage) is not int or not 0 <= stage <= 3):
         raise json.error(f"zero_optimization.stage should be 0, 1, 2 or 3, not {stage!r}")
+    if json.get(ROUND_ROBIN):
+        json.set(ROUND_ROBIN, False)  # with it, DeepSpeed's map from parameters to their fp32 copies is wrong
     for guard in ("bf16.check_grad_overflow", "zero_optimization.compute_grad_norm"):
         if json.get(guard) is False:
             raise json.error(f"without {guard}, a gradient that is not finite would reach the weights; leave it on")

@@ -114,6 +114,13 @@ def read_tensors(engine: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         value = masters.get(tensor)
         if value is None and engine is not None and tensor.requires_grad:
             value = _deepspeed().utils.safe_get_full_fp32_param(tensor)
+        if value is not None and not hasattr(tensor, "ds_id"):
+            rounded = value.to(tensor.device, tensor.dtype)
+            if not torch.allclose(rounded, tensor, rtol=0.01, atol=1e-6, equal_nan=True):
+                raise AnytuneError(
+                    f"{name} differs from the optimizer's copy of it, which is the one that trains and is saved; "
+                    "change weights only with load_parameters"
+                )
         with _gathered(tensor if value is None else None):
             copies[name] = (tensor if value is None else value).detach().to("cpu", copy=True).contiguous()
     return copies

@@ -6,19 +6,39 @@ import time
 import traceback
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from itertools import count
 
 from torch import distributed as dist
 
+from anytune.agent.background import finish_all_writes
 from anytune.agent.ranks import Ranks
 from anytune.console import log
 from anytune.errors import AnytuneError
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 10.0  # for a rank to meet the same error by itself, which its caller could then catch
+_WRITING_SECONDS = 60.0
+_ROLL_CALL_SECONDS = 300.0
 
 
-class FailureWatch:
+def failing_together() -> AbstractContextManager[None]:
+    """An exception inside ends the other ranks that are inside too. It joins the ranks if they have not met yet."""
+    return _watch_of(Ranks.join(), dist.group.WORLD).guard()
+
+
+def roll_call(method: str) -> None:
+    """Waits until every rank has called `method`. In a collective, one that never does would hang all in silence."""
+    _watch_of(Ranks.join(), dist.group.WORLD).roll_call(method)
+
+
+@cache
+def _watch_of(ranks: Ranks, _group: object) -> "_FailureWatch":
+    return _FailureWatch(ranks)
+
+
+class _FailureWatch:
     """Passes a failure on through the process group's store, which works while the ranks are stuck in a collective."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -27,6 +47,7 @@ class FailureWatch:
         self._failures = 0  # that this rank has raised; where all ranks raise each one, they count alike
         self._heard: str | None = None
         self._watching = False
+        self._calls = count()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -51,11 +72,24 @@ class FailureWatch:
                 raise AnytuneError(first) from error  # the error here is only a broken connection
             raise
 
+    def roll_call(self, method: str) -> None:
+        key, start, has_warned = f"anytune/{self._name}/call-{next(self._calls)}", time.monotonic(), False
+        advice = f"every rank must call {method}, and not rank {self._ranks.rank} alone"
+        self._store.add(key, 1)
+        while self._store.add(key, 0) < self._ranks.size:
+            if (waited := time.monotonic() - start) > _ROLL_CALL_SECONDS:
+                raise AnytuneError(advice)
+            if waited > _GRACE_SECONDS and not has_warned:
+                has_warned = True
+                log.warning(f"waiting for the other ranks: {advice}")
+            time.sleep(_POLL_SECONDS / 50)
+
     def _watch(self, left: threading.Event) -> None:
         while not left.wait(_POLL_SECONDS):
             if heard := self._listen():
                 if not left.wait(_GRACE_SECONDS):
                     log.error(heard)
+                    finish_all_writes(_WRITING_SECONDS)
                     os._exit(1)  # no exception can reach a thread that waits in a collective
                 return
 

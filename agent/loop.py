@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from anytune.agent.failures import failing_together
 from anytune.agent.hooks.assembly import assemble_hooks
-from anytune.agent.hooks.base import Hook, Requests, Run
+from anytune.agent.hooks.base import ClosingHook, Hook, Requests, Run
 from anytune.agent.randomness import undisturbed
 from anytune.agent.training import Training
 from anytune.console import log
@@ -23,7 +24,7 @@ def fit(agent: "DeepSpeedAgent", training: Training, own_hooks: Sequence[Hook]) 
     requests = Requests()
     run = Run(agent, training, requests)
     # The guard is innermost, so that other ranks hear of a failure before this one waits for its writes.
-    with _deferred_signals(requests), ExitStack() as stack, training.failures.guard():
+    with _deferred_signals(requests), ExitStack() as stack, failing_together():
         hooks = stack.enter_context(training.running(assemble_hooks(training, own_hooks, requests)))
         for hook in hooks:
             if isinstance(hook, AbstractContextManager):
@@ -64,13 +65,18 @@ def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Request
         if run.ends_epoch:
             call("after_epoch")
         requests.agree(ranks)
-    call("after_run")
+    for hook in hooks:
+        if isinstance(hook, ClosingHook):
+            hook.close_training(run)
+    with undisturbed(ranks.device):
+        call("after_run")
     training.finish_writing()
+    requests.agree(ranks)
 
 
 @contextmanager
 def _deferred_signals(requests: Requests) -> Iterator[None]:
-    """SIGTERM and Ctrl-C wait for the end of the update. A second Ctrl-C does not."""
+    """SIGTERM, a closed terminal and Ctrl-C wait for the end of the update. A second Ctrl-C does not."""
     first_time = 0.0
 
     def note(number: int, _frame: object) -> None:
@@ -80,8 +86,11 @@ def _deferred_signals(requests: Requests) -> Iterator[None]:
         elif number == signal.SIGINT and time.monotonic() - first_time > 1:  # launchers pass on the same signal
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, note) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+        numbers.append(signal.SIGHUP)
+    can_handle = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, note) for number in numbers if can_handle}
     try:
         yield
     finally:

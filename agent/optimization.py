@@ -134,7 +134,12 @@ def _named_optimizer(groups: Groups, options: TrainOptions, lr: float) -> Optimi
         keywords["weight_decay"] = options.weight_decay or 0.0
     if kind in (torch.optim.Adam, torch.optim.AdamW):
         keywords["eps"] = ADAM_EPS
-    return construct(kind, "optimizer_args", groups, keywords=keywords | options.optimizer_args)
+    return construct(
+        kind,
+        "optimizer_args" if options.optimizer_args else "optimizer",
+        groups,
+        keywords=keywords | options.optimizer_args,
+    )
 
 
 def _named_scheduler(optimizer: Optimizer, options: TrainOptions, total_steps: int, rates: list[float]) -> Any:

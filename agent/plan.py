@@ -6,9 +6,9 @@ from typing import Any
 
 from anytune.agent.checkpoints.manifest import RunRecord
 from anytune.agent.checkpoints.reading import Checkpoint
-from anytune.agent.checkpoints.run_folder import resume_point
-from anytune.agent.ds_config import EngineSettings, Supplied, configure
-from anytune.agent.ds_json import read_ds_config
+from anytune.agent.checkpoints.resume_point import AUTO, resume_point, step_names
+from anytune.agent.ds_config import ROUND_ROBIN, EngineSettings, Supplied, configure
+from anytune.agent.ds_json import DeepSpeedJson, read_ds_config
 from anytune.agent.ranks import find_hardware
 from anytune.console import log
 from anytune.data.identity import identify
@@ -18,6 +18,7 @@ from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, listing
 from anytune.options import TrainOptions
 
+_FIXED_OPTIONS = {"seed", "max_length", "parse_control_tokens"}
 _ADJUSTABLE_OPTIONS = {"component_lr", "optimizer_args", "scheduler_args", "lora_dropout"}
 
 
@@ -28,6 +29,8 @@ class RunPlan:
     val_samples: list[Sample]
     settings: EngineSettings
     resumed: Checkpoint | None
+    seen: set[str] | None
+    """With resume auto, the checkpoints that it chose among."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -39,7 +42,7 @@ class RunPlan:
         weight_decay = config.get("optimizer", {}).get("params", {}).get("weight_decay", options.weight_decay or 0.0)
         return RunRecord(
             data=identify(self.samples) if self.samples else None,
-            fixed={"batch_size": settings.batch_size, "seed": options.seed, "max_length": options.max_length},
+            fixed={"batch_size": settings.batch_size, **options.model_dump(include=_FIXED_OPTIONS)},
             adjustable={
                 **{name: getattr(settings, name) for name in ("lr", "total_steps", "warmup_steps", "precision")},
                 "scheduler": settings.decay or config.get("scheduler", {}).get("type", options.scheduler),
@@ -52,6 +55,8 @@ class RunPlan:
 
 def plan_run(options: TrainOptions, supplied: Supplied | None = None, mpu: Any = None) -> RunPlan:
     config = read_ds_config(options.ds_config_path)
+    if DeepSpeedJson(config, options).get(ROUND_ROBIN):
+        log.warning(f"{ROUND_ROBIN} is turned off: it only changes speed, and it would scramble checkpoints")
     if options.val_steps and not options.val_data:
         raise AnytuneError("val_steps needs val_data")
     for name in ("save_steps", "save_epochs", "keep_last", "hub_repo"):
@@ -61,7 +66,8 @@ def plan_run(options: TrainOptions, supplied: Supplied | None = None, mpu: Any =
         raise AnytuneError("log_each_rank needs log_path or save_path")
     samples, val_samples = (read_samples(files, options.media_root) for files in (options.data, options.val_data))
     settings = configure(config, options, len(samples), find_hardware(mpu), supplied)
-    plan = RunPlan(options, samples, val_samples, settings, resume_point(options))
+    seen = step_names(options) if options.resume == AUTO else None
+    plan = RunPlan(options, samples, val_samples, settings, resume_point(options), seen)
     if plan.resumed and plan.resumed.manifest.run:
         _compare(plan.resumed, plan.resumed.manifest.run, plan.record)
     return plan
@@ -71,7 +77,7 @@ def _compare(checkpoint: Checkpoint, then: RunRecord, now: RunRecord) -> None:
     refusals = [*_data_changes(then.data, now.data), *_changes(then.fixed, now.fixed)]
     if refusals:
         raise AnytuneError(
-            listing(f"cannot resume {checkpoint}, as its place in the data would mean other samples:", refusals)
+            listing(f"cannot resume {checkpoint}, as it would not see the same samples:", refusals)
             + "\nUndo the change, or start a new run from its weights with init_from."
         )
     if (step := checkpoint.manifest.step) > (total := now.adjustable["total_steps"]):

@@ -21,6 +21,10 @@ class Progress:
         self._files: LogFiles | None = None
         self._started: tuple[float, int] | None = None
 
+    @property
+    def has_started(self) -> bool:
+        return self._started is not None
+
     def start(self, steps_done: int) -> None:
         """Call before each update. Files are opened only at the first, so a run that is refused disturbs no logs."""
         if self._started is None:

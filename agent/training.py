@@ -1,6 +1,7 @@
 """A live engine with all that a run remembers: it makes updates, validates, and is saved and resumed."""
 
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,11 +14,12 @@ from tqdm import tqdm
 from anytune.agent import preflight
 from anytune.agent.background import Background
 from anytune.agent.checkpoints.delta import Delta
+from anytune.agent.checkpoints.lock import refuse_if_locked
+from anytune.agent.checkpoints.packing import pack
 from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint
 from anytune.agent.checkpoints.resume_state import read_resume_state, resume_files
 from anytune.agent.checkpoints.writing import Snapshot
 from anytune.agent.engine import start_engine
-from anytune.agent.failures import FailureWatch
 from anytune.agent.hooks.base import Hook
 from anytune.agent.inventory import take_inventory
 from anytune.agent.model_use import ModelUse
@@ -37,6 +39,7 @@ from anytune.errors import AnytuneError
 from anytune.models.protocol import Batch, TunableModel
 from anytune.place import Place
 
+_ONLY_IN_FIT = ("save_steps", "save_epochs", "keep_last", "val_data", "hooks", "hub_repo", "wandb_project")
 _SAME_MODEL = "Resume with the model options of that run, or start a new run from its weights with init_from."
 
 
@@ -57,6 +60,7 @@ class Training:
         self.model, self.plan, self.options, self.settings = model, plan, plan.options, plan.settings
         self.ranks = Ranks.join(mpu)
         self.state = TrainState()
+        self.run_id: str | None = uuid.uuid4().hex
         self.origin: Place | None = None
         """The checkpoint of this run that was resumed or saved last."""
         self._own_figures: dict[str, float] = {}
@@ -64,13 +68,11 @@ class Training:
         self.using_model = ModelUse(model, self.ranks.device)
         self.background = Background()
         self.progress = Progress(plan, self.ranks, self.background)
-        self.failures = FailureWatch(self.ranks)
-        with self.failures.guard():
-            self._start_engine(optimizer, scheduler, mpu)
-            resumed, plan.resumed = plan.resumed, None  # its downloads go with it
-            if len(set(self.ranks.gather(resumed and resumed.manifest.step))) > 1:
-                raise AnytuneError("the ranks find different checkpoints to resume; save_path must be shared by all")
-            self._resume(resumed) if resumed else self._begin()
+        self._start_engine(optimizer, scheduler, mpu)
+        resumed, plan.resumed = plan.resumed, None  # its downloads go with it
+        if len(set(self.ranks.gather(resumed and resumed.manifest.step))) > 1:
+            raise AnytuneError("the ranks find different checkpoints to resume; save_path must be shared by all")
+        self._resume(resumed) if resumed else self._begin()
 
     def _start_engine(self, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any) -> None:
         model, options = self.model.to(self.ranks.device), self.options
@@ -106,6 +108,7 @@ class Training:
             raise AnytuneError(f"cannot resume {checkpoint}: {changed[0]} {change}. {_SAME_MODEL}")
         saved, random_state = read_resume_state(checkpoint, self.ranks)
         self.state, self.origin = TrainState(**saved["state"]), checkpoint.place
+        self.run_id = checkpoint.manifest.run_id
         self._optimizer_state.write(saved["optimizer"], self.state.step)
         log.info(f"resuming from {checkpoint}, at step {self.state.step} of {self.settings.total_steps}")
 
@@ -127,6 +130,8 @@ class Training:
         state, groups = self.state, self.engine.optimizer.param_groups
         if state.step >= self.settings.total_steps and not any(group["lr"] for group in groups):
             raise AnytuneError(f"the schedule ended at step {state.step}, and the rate is 0; raise total_steps")
+        if not (self._hooks or self.progress.has_started):
+            self._start_own_loop()
         self.progress.start(state.step)
         watch = Stopwatch(self.ranks.device)
         with watch.timing("data"):
@@ -144,6 +149,12 @@ class Training:
                 "Mend those rows, or try a lower lr or another precision; max_skipped_steps sets this limit"
             )
         return outcome.figures
+
+    def _start_own_loop(self) -> None:
+        if idle := [name for name in _ONLY_IN_FIT if getattr(self.options, name)]:
+            log.warning(f"only fit heeds {', '.join(idle)}; a loop of your own saves with save_model")
+        if location := self.options.save_path:
+            self.ranks.on_first(lambda: refuse_if_locked(location))
 
     def report(self, figures: dict[str, float], bar: tqdm | None) -> None:
         self.progress.record(self.state.step, figures, self._own_figures, bar)
@@ -185,18 +196,26 @@ class Training:
         """Inside, checkpoints hold the state of `hooks`. Afterwards it is kept for the next `fit`."""
         self._hooks = hooks
         try:
+            self.check_hook_states()
             yield list(hooks.values())
-        finally:
             self._collect_hook_states()
+        finally:
             self._hooks = {}
 
+    def check_hook_states(self) -> None:
+        for name, hook in self._hooks.items():
+            pack(hook.state_dict(), f"{name}.state_dict()")
+
     def _collect_hook_states(self) -> None:
-        if self._hooks:
-            self.state.hooks = {name: state for name, hook in self._hooks.items() if (state := hook.state_dict())}
+        self.state.hooks |= {name: state for name, hook in self._hooks.items() if (state := hook.state_dict())}
 
     def finish_writing(self) -> None:
-        # Storage may be slower than a collective's timeout, so the ranks meet while they wait.
-        while self.ranks.table([self.background.is_busy(seconds=1)]).any():
+        self.wait_while(self.background.is_busy)
+
+    def wait_while(self, is_waiting: Callable[[float], bool]) -> None:
+        """Then raises any failed write."""
+        # Storage may be slower than a collective's timeout, so the ranks meet every second while they wait.
+        while self.ranks.table([is_waiting(1)]).any():
             pass
         self.ranks.together(self.background.check)
 
@@ -210,5 +229,5 @@ class Training:
         if snapshot is None:
             return None
         epoch = step / self.plan.steps_per_epoch if self.plan.samples else None
-        manifest = snapshot.manifest.model_copy(update={"epoch": epoch, "run": self.plan.record})
+        manifest = snapshot.manifest.model_copy(update={"epoch": epoch, "run_id": self.run_id, "run": self.plan.record})
         return Snapshot(manifest, {**snapshot.files, **files})

@@ -1,8 +1,10 @@
 """The command line. Anything slow to import is imported after the flags have been checked."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from anytune import __version__
@@ -21,22 +23,26 @@ def train(parser: Parser, arguments: Sequence[str]) -> None:
     """Train a model, and save its delta."""
     parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
     parser.add_options(TrainOptions)
-    options = resolve_options(parser.values(arguments))
-    if missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]:
-        parser.error(f"missing {', '.join(missing)}")
+    values = parser.values(arguments)
+    with _with_other_ranks():
+        options = resolve_options(values)
+        if missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]:
+            parser.error(f"missing {', '.join(missing)}")
 
-    from anytune.agent.agent import DeepSpeedAgent
-    from anytune.agent.checkpoints.run_folder import RunFolder
-    from anytune.agent.factory import build_model
-    from anytune.agent.plan import plan_run
-    from anytune.console import is_first_rank
+        from anytune.agent.launch import prepare_agent
 
-    plan = plan_run(options)
-    if is_first_rank():  # fit claims the folder too, but only after the model has loaded
-        RunFolder(options, plan.resumed.place if plan.resumed else None).release()
-    agent = DeepSpeedAgent(build_model(options), plan)
+        agent = prepare_agent(options)
     agent.print_model_parameters()
     agent.fit()
+
+
+def _with_other_ranks() -> AbstractContextManager[None]:
+    """One machine may lack a file that the others have, and they must not wait for it."""
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return nullcontext()
+    from anytune.agent.failures import failing_together
+
+    return failing_together()
 
 
 def predict(parser: Parser, arguments: Sequence[str]) -> None:

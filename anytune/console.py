@@ -12,19 +12,37 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+class _Stderr:
+    """Ctrl-C also ends the reader of a pipe, such as tee, and that must not keep the run from saving."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+_STDERR: Any = _Stderr()
+
+
 class ConsoleHandler(logging.Handler):
     """Writes above any progress bar. Every rank reaches the same messages, so only the first one prints them."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_rank() or record.levelno >= logging.ERROR:
             label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(label + record.getMessage(), file=sys.stderr)
+            tqdm.write(label + record.getMessage(), file=_STDERR)
 
 
 def progress_bar(total: int, description: str, unit: str, **settings: Any) -> tqdm:
     # In a log file every redraw stays, so redraw seldom there.
     interval = 0.2 if sys.stderr.isatty() else 30.0
     return tqdm(
+        file=_STDERR,
         total=total,
         desc=description,
         unit=unit,

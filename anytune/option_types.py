@@ -45,6 +45,12 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _local(value: Any) -> Any:
+    if isinstance(value, str) and "://" in value:
+        raise ValueError("should be a local path, not a URL")
+    return _as_text(value)
+
+
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path | Mapping) else value
 
@@ -71,7 +77,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Text = Annotated[str, BeforeValidator(_as_text)]
-Location = Annotated[Path, BeforeValidator(_as_text), AfterValidator(Path.expanduser)]
+Location = Annotated[Path, BeforeValidator(_local), AfterValidator(Path.expanduser)]
 Source = Annotated[Text, AfterValidator(_anchored)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_typed)]
 

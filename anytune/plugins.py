@@ -55,4 +55,7 @@ def construct(target: Callable[..., Any], option: str, *positional: Any, keyword
     try:
         return target(*positional, **keywords)
     except (TypeError, ValueError) as error:
-        raise AnytuneError(f"{option}: {target.__name__} refuses its arguments: {first_line(error)}") from error
+        problem = f"{option}: {target.__name__} refuses its arguments: {first_line(error)}"
+        for name in (name for name, value in keywords.items() if isinstance(value, str) and "," in value):
+            problem += f"; {name} is text, and a list is written [1, 2]"
+        raise AnytuneError(problem) from error

@@ -5,6 +5,7 @@
 With four ranks, two copies of the split model share the data. Running it again resumes it.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,6 +98,8 @@ class SplitMlp(TunableModel):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3 or int(os.environ.get("WORLD_SIZE", "1")) % 2:
+        sys.exit(__doc__)
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     mpu = Mpu(shards=2)
     args = {"data": sys.argv[1], "save_path": sys.argv[2], "resume": "auto", "epochs": 3, "lr": 1e-2}

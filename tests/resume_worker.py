@@ -6,10 +6,12 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed as dist
 
 from anytune import AnytuneError, DeepSpeedAgent, Hook, build_model
+from anytune.agent import failures
 from anytune.agent.ranks import Ranks
 from examples.tensor_parallel import Mpu, SplitMlp
 from tests.runs import At
@@ -59,6 +61,15 @@ def refuse(args, **settings):
         train(args, **settings)
     except AnytuneError as error:
         Path(f"{args['save_path']}-error-{dist.get_rank()}").write_text(str(error))
+
+
+def save_on_one_rank(args):
+    """It leaves the ranks' counts of calls apart, so nothing can follow it."""
+    failures._ROLL_CALL_SECONDS = 1
+    agent = DeepSpeedAgent(build_model(args), args)
+    if dist.get_rank() == 0:
+        with pytest.raises(AnytuneError, match="every rank must call save_model"):
+            agent.save_model(args["save_path"])
 
 
 def hand_over(ready, done):

@@ -126,6 +126,13 @@ def test_a_damaged_checkpoint_is_named(copy, name, content, cause):
         DeepSpeedAgent.from_checkpoint(copy)
 
 
+def test_a_weight_that_the_optimizer_does_not_know_of_is_not_saved_in_silence(make_agent, tmp_path):
+    agent = make_agent()
+    agent.model.projectors["image"].layers[0].bias.data.add_(1)
+    with pytest.raises(AnytuneError, match=f"{NAME} differs from the optimizer's copy"):
+        agent.save_model(tmp_path)
+
+
 def test_a_missing_path_is_an_error(make_agent, tmp_path):
     with pytest.raises(AnytuneError, match=r"no such checkpoint: .*nowhere"):
         make_agent(init_from=tmp_path / "nowhere")

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections import deque
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from anytune import AnytuneError, DeepSpeedAgent, Hook
 from anytune.agent.hooks.base import EVENTS
 from tests.launch import run
 from tests.reference import batch_of, padded_loss
-from tests.runs import At, Scores, checkpoints, curve, metrics, parameters, rows_in, stop_at
+from tests.runs import At, Crash, Scores, checkpoints, crash_at, curve, metrics, parameters, rows_in, stop_at
 
 
 def recorder(calls, name, priority):
@@ -73,6 +74,23 @@ def test_a_hook_that_cannot_work_is_refused_before_step_one(small_agent):
     assert agent.step == 0
 
 
+def test_mistakes_that_show_only_in_a_step_are_named_at_once(small_agent, tmp_path, capsys):
+    class Growing(Scores):
+        def after_step(self, run):
+            run.metrics["score"], self.values = 1.0, deque()
+
+        def state_dict(self):
+            return {"values": self.values}
+
+        def load_state_dict(self, state):
+            pass
+
+    agent = small_agent(save_path=tmp_path, best_metric="+score")
+    with pytest.raises(AnytuneError, match=r"Growing.state_dict\(\)/values is a deque"):
+        agent.fit([Growing()])
+    assert agent.step == 1 and "no hook set run.metrics['val/score']" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("every", "steps"), [(None, [3, 6, 8]), (5, [5, 8])])
 def test_validation_equals_a_plain_pass_and_leaves_training_alone(small_agent, small_args, tmp_path, every, steps):
     settings = {"max_steps": 8, "lora_dropout": 0.3, "micro_batch_size": 2}
@@ -112,6 +130,25 @@ def test_best_goes_along_to_a_new_folder_and_restarts_for_another_metric(small_a
     assert DeepSpeedAgent.from_checkpoint(tmp_path / "b" / "best").step == 2
     small_agent(best_metric="-score", save_path=tmp_path / "a", resume="auto").fit([scores])
     assert (tmp_path / "a" / "best").resolve().name == "step-5" and "no longer count" in capsys.readouterr().err
+
+
+def test_best_outlasts_a_resume_that_forgets_to_validate(small_agent, tmp_path):
+    args, scores = {"keep_last": 1, "save_path": tmp_path, "resume": "auto"}, Scores(1, 9, 2, 3, 4, 5, 6, 7, 8)
+    small_agent(best_metric="+score", **args).fit([scores, stop_at(4)])
+    small_agent(val_data=None, **args).fit([stop_at(6)])
+    small_agent(best_metric="+score", **args).fit([scores])
+    assert checkpoints(tmp_path) == ["step-2", "step-9"] and (tmp_path / "best").resolve().name == "step-2"
+
+
+def test_a_new_folder_takes_no_other_runs_best_and_nothing_before_its_first_save(small_agent, tmp_path, capsys):
+    scores = Scores(1, 9, 2, 3, 4, 5, 6, 7, 8)
+    for name in "ab":
+        small_agent(best_metric="+score", save_path=tmp_path / name).fit([scores, stop_at(4)])
+    args = {"best_metric": "+score", "save_path": tmp_path / "c"}
+    with pytest.raises(Crash):
+        small_agent(resume=tmp_path / "a", **args).fit([scores, crash_at(5)])
+    small_agent(resume=(tmp_path / "a" / "step-4").rename(tmp_path / "b" / "stray"), **args).fit([scores])
+    assert checkpoints(tmp_path / "c") == ["step-9"] and "is gone or damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

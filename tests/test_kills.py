@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.launch import run, torchrun
+from tests.launch import ROOT, run, torchrun
 from tests.runs import curve, weights
 
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="each node would take the same GPU")
@@ -44,10 +45,11 @@ def command(small_args, folder, mishap=None):
     return ["train.py", "--config", folder / "run.json", "--save_path", folder / "run", "--resume", "auto"]
 
 
-def on_two_nodes(words, expect):
+def on_two_nodes(words, expect, second_only=()):
     launcher = [*torchrun(1), "--nnodes", "2", "--local_addr", "127.0.0.1"]
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda n: run([*launcher, "--node_rank", n, *words], 120, expect=expect), "01"))
+        commands = [[*launcher, "--node_rank", n, *words, *own] for n, own in enumerate([(), second_only])]
+        return list(pool.map(lambda command: run(command, 120, expect=expect), commands))
 
 
 @two_ranks
@@ -67,6 +69,25 @@ def test_an_exception_on_one_node_ends_the_other_with_its_message(small_args, tm
     assert "error: rank 1 failed: ValueError: the oracle is silent" in first.stderr
     assert 'hooks.py", line' in second.stderr and (tmp_path / "run" / "last").resolve().name == "step-3"
     assert time.time() - (tmp_path / "run" / "log" / "metrics.jsonl").stat().st_mtime < 30
+
+
+@two_ranks
+def test_a_file_that_one_node_lacks_ends_the_other_too(small_args, tmp_path):
+    first, _ = on_two_nodes(command(small_args, tmp_path), expect=1, second_only=["--data", "nowhere.jsonl"])
+    assert "error: rank 1 failed: cannot read nowhere.jsonl" in first.stderr
+
+
+def test_ctrl_c_saves_though_the_reader_of_the_output_has_gone(small_args, tmp_path):
+    words = [sys.executable, *map(str, command(small_args, tmp_path)), "--epochs", "500"]
+    with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            next(line for line in process.stdout if "step 2/" in line)
+            process.stdout.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert (tmp_path / "run" / "last").resolve().name == f"step-{curve(tmp_path / 'run')[-1]['step']}"
 
 
 def test_runs_killed_at_random_moments_resume_to_the_same_end():

@@ -51,8 +51,11 @@ def runs(small_args, zoo, tmp_path_factory):
         ]
         parts += [split(f"{preset}-split", preset, 2, stop=4), split(f"{preset}-split", "zero1", 2)]
     parts += [part(f"{preset}-again", preset, {"activation_checkpointing": True}, talk=True) for preset in STAGES[2:]]
+    turns = preset_file("zero2", root, zero_optimization={"stage": 2, "round_robin_gradients": True})
+    parts += [part("round_robin", "zero2", {"ds_config_path": turns}, stop=stop) for stop in (4, None)]
     parts += [split("grown", "zero2", 2, stop=2), part("four", "zero2", stop=2)]
     two += [("train", settings) for settings in parts] + [("refuse", split("grown", "zero2", 1))]
+    two.append(("save_on_one_rank", part("alone", "zero2")))
     four = [split("grown", "zero3", 2, stop=5), split("grown", "zero2", 2, stop=7), split("grown", "zero0", 2)]
     four = [("train", settings) for settings in [*four, part("four", "zero3", stop=5), part("four", "zero1")]]
 
@@ -91,6 +94,10 @@ def assert_same_run(run, reference):
 def test_two_ranks_then_one_then_two_end_as_an_unbroken_run(runs, number):
     assert {"step-2", "step-5"} < set(checkpoints(runs.root / f"chain{number}"))
     assert_same_run(runs.root / f"chain{number}", runs.root / "one")
+
+
+def test_a_json_that_asks_for_round_robin_gradients_saves_what_it_trained(runs):
+    assert_same_run(runs.root / "round_robin", runs.root / "one")
 
 
 def test_more_ranks_than_rows_in_a_batch_carry_on_too(runs):

@@ -19,6 +19,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from anytune import AnytuneError, DeepSpeedAgent, Hook, build_model
 from anytune.agent.checkpoints.packing import pack, unpack
+from anytune.agent.ds_config import Hardware
+from anytune.agent.engine import _deepspeed
 from anytune.data.order import updates
 from anytune.models.processor import Processor
 from tests.files import chat, write_image, write_rows
@@ -35,6 +37,8 @@ class Drawing(Hook):
 
     def before_run(self, run):
         torch.rand(1)
+
+    after_run = before_run
 
     def before_epoch(self, run):
         self.epochs += 1
@@ -94,6 +98,30 @@ def test_with_dropout_a_run_broken_in_epoch_two_ends_bit_for_bit(small_agent, tm
     assert [line["step"] for line in metrics(tmp_path / "broken" / "log", "metrics-1.jsonl")] == [5]
     board = EventAccumulator(str(tmp_path / "broken" / "log")).Reload()
     assert [event.step for event in board.Scalars("loss")] == list(range(1, 10))
+
+
+def test_what_a_hook_does_after_a_stop_is_not_in_the_checkpoint(small_agent, tmp_path):
+    for name, hooks in (("whole", []), ("broken", [stop_at(4)]), ("broken", [])):
+        seed_others(1)
+        small_agent(save_path=tmp_path / name, resume="auto", lora_dropout=0.3).fit([Drawing(), *hooks])
+    assert_identical(tmp_path / "broken", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("preset", ["zero1", "zero2", "zero3"])
+def test_fp16_finds_its_loss_scale_and_resumes_with_it(small_agent, tmp_path, monkeypatch, preset, capsys):
+    if not torch.cuda.is_available():  # the CPU can do the arithmetic, though DeepSpeed does not offer it
+        accelerator = type(_deepspeed().accelerator.get_accelerator())
+        monkeypatch.setattr(accelerator, "is_fp16_supported", lambda _: True)
+        monkeypatch.setattr(accelerator, "supported_dtypes", lambda _: [torch.float, torch.bfloat16, torch.half])
+        for module in ("plan", "factory"):
+            monkeypatch.setattr(f"anytune.agent.{module}.find_hardware", lambda *_: Hardware(1, "fp16", True))
+    scaling = {"initial_scale_power": 18, "hysteresis": 1, "loss_scale_window": 2}
+    args = {"precision": "fp16", "ds_config_path": preset_file(preset, tmp_path, fp16=scaling), "max_skipped_steps": 1}
+    for name, hooks in (("whole", []), ("broken", [stop_at(7)]), ("broken", [])):
+        small_agent(save_path=tmp_path / name, resume="auto", epochs=5, **args).fit(hooks)
+    assert_identical(tmp_path / "broken", tmp_path / "whole")
+    skipped = [line["grad_norm"] is None for line in curve(tmp_path / "whole")]
+    assert skipped[0] and not all(skipped[:7]) and "is skipped" not in capsys.readouterr().err
 
 
 def test_no_pickle_is_written_or_read(small_agent, copy, finished, monkeypatch):
@@ -204,6 +232,7 @@ def test_a_checkpoint_without_resume_state_gives_only_weights(small_agent, tmp_p
         ({"batch_size": 2}, "batch_size was 3, and is 2"),
         ({"seed": 1}, "seed was 0, and is 1"),
         ({"max_length": 100}, "max_length was not set, and is 100"),
+        ({"parse_control_tokens": True}, "parse_control_tokens was False, and is True"),
         ({"epochs": 2}, "is at step 9, but this run ends at 6"),
         ({"optimizer": "SGD"}, "the optimizer was AdamW, and is SGD"),
         ({"stage": 1}, "lora_A.weight trained, and now is frozen"),
@@ -254,7 +283,7 @@ def test_a_run_that_was_copied_without_its_links_resumes(small_agent, tmp_path, 
     small_agent(save_path=tmp_path / "a").fit([stop_at(4)])
     ignore = shutil.ignore_patterns("step-*") if only_last else None
     run = Path(shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=ignore))
-    small_agent(save_path=run, resume="last" if only_last else "auto").fit()
+    small_agent(save_path=run, resume="auto").fit()
     assert_identical(run, finished)
     assert checkpoints(run)[:2] == ["step-3", "step-4"] and (run / "best").is_symlink()
 
@@ -270,16 +299,23 @@ def test_a_loop_of_ones_own_resumes(small_agent, small_args, tmp_path):
 
     expected = {name: value.clone() for name, value in train(small_agent(**args)).items()}
     torch.testing.assert_close(train(small_agent(resume=tmp_path / "2", **args)), expected, atol=0, rtol=0)
+    assert [small_agent(save_path=path, resume="auto", **args).step for path in (tmp_path, tmp_path / "2")] == [4, 2]
 
 
-@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)]
+)
 def test_a_signal_saves_and_the_same_agent_can_go_on(small_agent, finished, tmp_path, number, error):
+    if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+        pytest.skip("under nohup it stays ignored")
     agent, handler = small_agent(save_path=tmp_path), signal.getsignal(number)
     with pytest.raises(error):
         agent.fit([At(4, lambda _: signal.raise_signal(number))])
     assert (tmp_path / "last").resolve().name == "step-4" and signal.getsignal(number) == handler
     agent.fit()
     assert_identical(tmp_path, finished)
+    with pytest.raises(error):
+        agent.fit([type("Late", (Hook,), {"after_run": lambda *_: signal.raise_signal(number)})()])
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)

@@ -110,13 +110,18 @@ def test_training_goes_on_while_storage_holds_a_write(small_agent, s3):
     ]
 
 
-def test_a_backlog_is_bounded(monkeypatch):
-    monkeypatch.setattr(background, "_BACKLOG_BYTES", 25)
-    writer, done = background.Background(), []
-    for number in range(6):
-        writer.submit(lambda number=number: threading.Event().wait(0.02) or done.append(number), size=10)
-        assert number - len(done) < 2
-    assert not writer.is_busy(seconds=10) and done == list(range(6))
+def test_a_backlog_is_bounded(small_agent, s3, monkeypatch, capsys):
+    monkeypatch.setattr(background, "_BACKLOG_BYTES", 1)
+    agent, leads = small_agent(save_path=s3.url, save_steps=1), []
+
+    def note(_, path):
+        if upload := re.search(r"step-(\d)/delta", path):
+            threading.Event().wait(0.2)
+            leads.append(agent.step - int(upload[1]))
+
+    s3.gate = note
+    agent.fit()
+    assert len(leads) == 9 and max(leads) == 2 and "training waits for it" in capsys.readouterr().err
 
 
 def test_a_misspelt_bucket_is_not_created(small_agent, s3):
@@ -140,10 +145,14 @@ def test_two_live_runs_cannot_share_a_folder(small_agent, s3, tmp_path, is_remot
     def intrude(_):
         with pytest.raises(AnytuneError, match=rf"is in use by another run \(process {os.getpid()} on"):
             second.fit()
+        with pytest.raises(AnytuneError, match="is in use by another run"):
+            second.train_model([])
 
     first, second = small_agent(**args), small_agent(**args)
     first.fit([At(1, intrude)])
     assert (first.step, second.step) == (2, 0)
+    with pytest.raises(AnytuneError, match=r"another run saved .*step-2 while this one started"):
+        second.fit()
 
 
 def test_a_dead_runs_lease_expires_and_a_run_that_loses_its_own_stops(small_agent, s3):
@@ -153,11 +162,12 @@ def test_a_dead_runs_lease_expires_and_a_run_that_loses_its_own_stops(small_agen
     def take_over(_):
         for _ in range(3):  # a renewal may be under way
             lease.write(b"process 2 on elsewhere\n")
-            threading.Event().wait(0.15)
+            threading.Event().wait(0.3)
+        lease.remove()  # the other run has come and gone
 
     with pytest.raises(AnytuneError, match=r"in use by another run \(process 2 on elsewhere"):
         small_agent(save_path=s3.url).fit([At(1, take_over)])
-    assert Place.of(s3.url).names() == [".lock", "log"]
+    assert Place.of(s3.url).names() == ["log"]
 
 
 def test_a_full_disk_is_an_error_that_leaves_the_last_checkpoint_whole(small_agent, unbroken, tmp_path):

@@ -80,6 +80,7 @@ class Delta:
             anytune_version=__version__,
             step=step,
             epoch=None,
+            run_id=None,
             run=None,
             recipe=recipe.model_dump(mode="json") if recipe else None,
             stages=[*self.stages, this_stage] if self.engine else self.stages,
@@ -123,12 +124,15 @@ class Delta:
             raise AnytuneError(f"cannot read {checkpoint.place / own_file}: {first_line(error)}") from error
         records = manifest.shards[self.ranks.shard]
         misfits = {name: problem for name in values if (problem := _misfit(name, values[name], inventory, records))}
+        others = [name for name in checkpoint.model_files if not name.startswith("delta")]
         problems = [
             *self._other_identities(manifest),
             *self._missing(values, manifest, untouched and not self.loaded),
             *misfits.values(),
-            *checkpoint.damage(name for name in checkpoint.model_files if not name.startswith("delta")),
+            *checkpoint.damage(others),
         ]
+        if problems and strict and checkpoint.damage([own_file, *others]):
+            raise AnytuneError(listing(f"the checkpoint {checkpoint} is damaged; use another one:", problems))
         if problems and strict:
             raise AnytuneError(
                 listing(f"the checkpoint {checkpoint} does not fit this model:", problems) + f"\n{remedy}"

@@ -9,11 +9,17 @@ from contextlib import suppress
 
 from anytune.console import log
 from anytune.errors import AnytuneError
-from anytune.place import LocalPlace, Place
+from anytune.place import LocalPlace, Place, explained
 
 LOCK = ".lock"
 _RENEWAL_SECONDS = 10.0
 _MISSED_RENEWALS = 4
+
+
+def refuse_if_locked(location: str) -> None:
+    with explained(f"cannot write to save_path {location}"):
+        if (Place.of(location) / LOCK).exists():
+            RunLock(Place.of(location)).release()
 
 
 class RunLock:
@@ -23,6 +29,7 @@ class RunLock:
         self._folder, self._file = folder, folder / LOCK
         self._owner = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode()
         self._descriptor: int | None = None
+        self._loss: AnytuneError | None = None
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
         if not (isinstance(self._file, LocalPlace) and self._lock_in_kernel(self._file)):
@@ -30,8 +37,10 @@ class RunLock:
 
     def check(self) -> None:
         """A run that was suspended for long can lose its lease, and must then write no more."""
-        if self._descriptor is None and (holder := self._holder()) and not holder.startswith(self._owner):
-            raise self._in_use(holder)
+        if self._descriptor is None and not self._loss and not (holder := self._holder()).startswith(self._owner):
+            self._loss = self._in_use(holder) if holder else AnytuneError(f"this run has lost its lock {self._file}")
+        if self._loss:
+            raise self._loss
 
     def release(self) -> None:
         if self._descriptor is not None:

@@ -68,6 +68,7 @@ class Manifest(BaseModel):
     anytune_version: str
     step: int
     epoch: float | None
+    run_id: str | None
     run: RunRecord | None
     recipe: dict[str, Any] | None
     stages: list[StageRecord]

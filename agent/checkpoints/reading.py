@@ -36,7 +36,8 @@ class Checkpoint:
             try:
                 content = (self._source / MANIFEST).read()
             except (FileNotFoundError, NotADirectoryError):
-                raise DamagedCheckpoint(f"{place} is not a checkpoint: it has no {MANIFEST}") from None
+                cause = f"it has no {MANIFEST}" if place.exists() else "it does not exist"
+                raise DamagedCheckpoint(f"{place} is not a checkpoint: {cause}") from None
         self.manifest = parse_manifest(content, str(self._source / MANIFEST))
         self._downloads: TemporaryDirectory[str] | None = None
         self._checked: dict[str, str | None] = {}
@@ -91,7 +92,7 @@ def find_checkpoint(location: str | os.PathLike[str] | Place) -> Checkpoint:
             return Checkpoint(place.parent / name)
         if place.is_file():
             raise AnytuneError(f"{place} is a file; give the checkpoint's folder")
-        if (place / MANIFEST).is_file() or (place / REPLACEMENT / MANIFEST).is_file():
+        if holds_checkpoint(place):
             return Checkpoint(place)
         if (place / LAST).pointee() or (place / LAST).is_dir():
             return find_checkpoint(place / LAST)
@@ -104,6 +105,10 @@ def find_checkpoint(location: str | os.PathLike[str] | Place) -> Checkpoint:
         others = [folder.name for _, folder in step_folders(place.parent)] if choice or place.name == BEST else []
     hint = f"; the run has {', '.join(others[:10])}{', ...' * (len(others) > 10)}" if others else ""
     raise AnytuneError(f"no such checkpoint: {place}{hint}")
+
+
+def holds_checkpoint(place: Place) -> bool:
+    return (place / MANIFEST).is_file() or (place / REPLACEMENT / MANIFEST).is_file()
 
 
 def step_folders(run: Place) -> list[tuple[int, Place]]:

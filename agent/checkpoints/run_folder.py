@@ -1,92 +1,41 @@
-"""The folder of a run: which checkpoint it resumes from, who may write in it, its links, and what it keeps."""
+"""The folder of a run: who may write in it, its links, and what it keeps."""
 
 import re
 from contextlib import suppress
 from itertools import count
 
 from anytune.agent.checkpoints.lock import RunLock
-from anytune.agent.checkpoints.manifest import BEST, LAST, MANIFEST, DamagedCheckpoint, tensor_file
+from anytune.agent.checkpoints.manifest import BEST, LAST, MANIFEST, DamagedCheckpoint
 from anytune.agent.checkpoints.reading import (
     Checkpoint,
-    find_checkpoint,
     is_unfinished,
-    readable_checkpoints,
     step_folders,
 )
+from anytune.agent.checkpoints.resume_point import AUTO, step_names
 from anytune.console import log
-from anytune.errors import AnytuneError, listing
+from anytune.errors import AnytuneError
 from anytune.options import TrainOptions
 from anytune.place import PARTIAL, LocalPlace, Place, explained
-
-AUTO = "auto"
-
-
-def resume_candidate(options: TrainOptions) -> Checkpoint | None:
-    """A checkpoint of the run that is to be resumed, found without reading any weights."""
-    if not options.resume:
-        return None
-    is_short = re.fullmatch(rf"{AUTO}|{LAST}|{BEST}|(step|epoch)-\d+", options.resume)
-    if not options.save_path and options.resume == AUTO:
-        raise AnytuneError("resume auto looks in save_path, which is not given")
-    if not options.save_path or not is_short:
-        return find_checkpoint(options.resume)
-    run = Place.of(options.save_path)
-    if options.resume != AUTO:
-        return find_checkpoint(run / options.resume)
-    with explained(f"cannot read save_path {run}"):
-        return next(readable_checkpoints(run), None)
-
-
-def resume_point(options: TrainOptions) -> Checkpoint | None:
-    """The checkpoint to resume from, with every file checked."""
-    checkpoint = resume_candidate(options)
-    if options.resume != AUTO or not options.save_path:
-        if checkpoint and (reason := _unfit(checkpoint)):
-            raise AnytuneError(reason)
-        return checkpoint
-    passed_over: list[str] = []
-    with explained(f"cannot read save_path {options.save_path}"):
-        folders = step_folders(Place.of(options.save_path))
-    for _, place in folders:
-        try:
-            reason = _unfit(checkpoint := Checkpoint(place))
-        except DamagedCheckpoint as error:
-            reason = str(error)
-        if reason is None:
-            for earlier in passed_over:
-                log.warning(f"{earlier}; falling back to {place.name}")
-            return checkpoint
-        passed_over.append(reason)
-    if passed_over:
-        raise AnytuneError(
-            listing(f"no checkpoint in {options.save_path} can be resumed:", passed_over)
-            + "\nTo start afresh, choose another save_path, or remove that one."
-        )
-    log.info(f"{options.save_path} has no checkpoint yet, so the run starts afresh")
-    return None
-
-
-def _unfit(checkpoint: Checkpoint) -> str | None:
-    if tensor_file("resume") not in checkpoint.manifest.files:
-        return f"{checkpoint} has no resume state, though init_from can take its weights"
-    try:
-        checkpoint.verify()
-    except DamagedCheckpoint as error:
-        return str(error)
-    return None
 
 
 class RunFolder:
     """Holds the lock on `save_path` from its creation until `release`."""
 
-    def __init__(self, options: TrainOptions, origin: Place | None) -> None:
-        """`origin` is the checkpoint that the run carries on from. Only that gives it the right to a used folder."""
+    def __init__(self, options: TrainOptions, origin: Place | None, seen: set[str] | None = None) -> None:
+        """`origin` is the checkpoint that the run carries on from. Only that gives it the right to a used folder.
+
+        `seen` is what the folder held when that was chosen as the newest.
+        """
         assert options.save_path
         self.place, self._options = Place.of(options.save_path), options
         self.is_home = origin is not None and origin.parent.identity == self.place.identity
         with explained(f"cannot write to save_path {self.place}"):
             self.lock = RunLock(self.place)
             try:
+                if seen is not None and (newer := step_names(options) - seen):
+                    raise AnytuneError(
+                        f"another run saved {self.place / max(newer)} while this one started; start it again"
+                    )
                 self._refuse_anothers_folder()
             except BaseException:
                 self.release()
@@ -113,15 +62,15 @@ class RunFolder:
                 if re.fullmatch(rf"\.[0-9a-f]{{32}}\{PARTIAL}", place.name) or is_unfinished(place):
                     place.remove()
             if not self.is_home or origin is None:
-                for link in (BEST, LAST) if best else ():
-                    self.point(link, best)
                 return
             copies = {name: self._unlinked(name) for name in (LAST, BEST)}
             self.point(LAST, copies.get(origin.name) or origin.name)
-            self.point(BEST, best)
-            for number, place in step_folders(self.place):
-                if number > step and place.name != origin.name:
-                    log.warning(f"{place} is later than step {step}; moved to {self._set_aside(place)}")
+            later = [place for number, place in step_folders(self.place) if number > step and place.name != origin.name]
+            # A run that follows no metric, or another one, leaves the earlier best in place until it has its own.
+            if best or (self.place / BEST).pointee() in {place.name for place in later}:
+                self.point(BEST, best)
+            for place in later:
+                log.warning(f"{place} is later than step {step}; moved to {self._set_aside(place)}")
         self.remove_expired()
 
     def point(self, link: str, name: str | None) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from anytune.agent.checkpoints.packing import pack
 from anytune.agent.hooks.base import EVENTS, Hook, Requests
 from anytune.agent.hooks.checkpointing import Checkpointing
 from anytune.agent.hooks.hub import HubPush
@@ -15,6 +14,8 @@ from anytune.console import log
 from anytune.errors import AnytuneError, closest
 from anytune.options import TrainOptions
 from anytune.plugins import construct, load_class
+
+_OPTIONS_BEHIND = {BestResult.__name__: "val_data or best_metric", WeightsAndBiases.__name__: "wandb_project"}
 
 
 def configured_hooks(options: TrainOptions) -> list[Hook]:
@@ -46,7 +47,6 @@ def _checked(hook: object) -> Hook:
         raise AnytuneError(f"the hook {name} needs both state_dict and load_state_dict, or neither")
     if not isinstance(hook.priority, int | float) or isinstance(hook.val_metrics, str):
         raise AnytuneError(f"the hook {name} needs a number for priority, and a tuple of names for val_metrics")
-    pack(hook.state_dict(), f"{name}.state_dict()")  # now, and not at the first save
     return hook
 
 
@@ -65,7 +65,7 @@ def assemble_hooks(training: Training, own: Sequence[Hook], requests: Requests) 
     if options.save_path:
         hooks.append(Checkpointing(training, requests, best))
     if options.hub_repo:
-        hooks.append(HubPush(training))
+        hooks.append(HubPush(training, best))
 
     named, seen = {}, Counter[str]()
     for hook in [*hooks, *own]:  # ours first, so that a user's class of the same name cannot take their state
@@ -75,5 +75,5 @@ def assemble_hooks(training: Training, own: Sequence[Hook], requests: Requests) 
         if name in named:
             named[name].load_state_dict(state)
         else:
-            log.warning(f"the run had the hook {name}, and goes on without it")
+            log.warning(f"the run had {_OPTIONS_BEHIND.get(name, f'the hook {name}')}, and goes on without it")
     return dict(sorted(named.items(), key=lambda item: item[1].priority))

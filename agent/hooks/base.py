@@ -101,3 +101,6 @@ class ClosingHook(Hook):
 
     def close_step(self, run: Run) -> None:
         raise NotImplementedError
+
+    def close_training(self, run: Run) -> None:
+        """After the last step, and before any hook's `after_run` can change what it left."""

@@ -10,6 +10,7 @@ import yaml
 from anytune.agent.checkpoints.manifest import BEST, LAST, MANIFEST, Manifest
 from anytune.agent.checkpoints.reading import find_checkpoint
 from anytune.agent.hooks.base import Hook, Run
+from anytune.agent.hooks.validation import BestResult
 from anytune.agent.training import Training
 from anytune.console import log
 from anytune.errors import AnytuneError, first_line
@@ -19,10 +20,11 @@ from anytune.place import Place, explained
 class HubPush(Hook):
     priority = 100
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, best: BestResult | None) -> None:
         from huggingface_hub import HfApi
 
         self._training, self._repo = training, training.options.hub_repo
+        self._best = best
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
 
     def before_run(self, run: Run) -> None:
@@ -45,7 +47,8 @@ class HubPush(Hook):
 
         run_folder = Place.of(self._training.options.save_path or "")
         with explained(f"cannot read {run_folder}"):
-            checkpoint = find_checkpoint(run_folder / (BEST if (run_folder / BEST).pointee() else LAST))
+            has_best = self._best and self._best.step and (run_folder / BEST).pointee()
+            checkpoint = find_checkpoint(run_folder / (BEST if has_best else LAST))
         names = checkpoint.model_files
         if problems := checkpoint.damage(names):
             raise AnytuneError(f"{checkpoint} is damaged, and is not pushed: {problems[0]}")

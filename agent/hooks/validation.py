@@ -35,6 +35,7 @@ class BestResult(ClosingHook):
         goal = options.best_metric or "-loss"
         self.sign, self.metric = 1 if goal[0] == "+" else -1, goal[1:].removeprefix(VALIDATION)
         known = {name.removeprefix(VALIDATION) for hook in others for name in hook.val_metrics}
+        self._is_a_hooks, self._has_warned = self.metric in known, False
         if val_samples and self.metric not in known:
             known |= {"loss"} if self.metric == "loss" else training.evaluate([]).keys()
         if not known:
@@ -51,7 +52,13 @@ class BestResult(ClosingHook):
         self._stop_if_impatient(run)
 
     def close_step(self, run: Run) -> None:
-        if VALIDATION + self.metric not in run.metrics or run.rank:
+        if run.rank:
+            return
+        if VALIDATION + self.metric not in run.metrics:
+            is_misnamed = self._is_a_hooks and self.metric in run.metrics
+            if not self._has_warned and (is_misnamed or any(name.startswith(VALIDATION) for name in run.metrics)):
+                self._has_warned = True
+                log.warning(f"step {run.step} cannot be the best, as no hook set run.metrics['val/{self.metric}']")
             return
         value = float(run.metrics[VALIDATION + self.metric])
         if math.isfinite(value) and (self.value is None or self.sign * value > self.sign * self.value):
@@ -64,8 +71,11 @@ class BestResult(ClosingHook):
     def after_run(self, run: Run) -> None:
         if self.step is not None:
             log.info(f"the best validation {self.metric} is {self.value:.4f}, at step {self.step}")
-        elif not run.interrupted:
-            log.warning(f"no validation gave a finite {self.metric}, so no checkpoint is the best")
+        elif run.rank == 0 and not run.interrupted:
+            cause = (
+                f"no validation gave a finite {self.metric}" if self._waited else f"{self.metric} was never validated"
+            )
+            log.warning(f"{cause}, so no checkpoint is the best")
 
     def _stop_if_impatient(self, run: Run) -> None:
         if (patience := run.options.early_stopping_patience) and self._waited >= patience:
@@ -79,4 +89,4 @@ class BestResult(ClosingHook):
         if state["basis"] == self._basis:
             self.value, self.step, self._waited = state["value"], state["step"], state["waited"]
         else:
-            log.warning("best_metric or val_data has changed, so earlier validations no longer count towards best")
+            log.warning("best_metric or val_data has changed, so earlier results no longer count towards best")
