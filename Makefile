@@ -10,11 +10,15 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,examples,s3,wandb]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,diffusers,examples,s3,wandb]"
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
+
+any-to-any: $(INSTALLED)
+	$(if $(SPOKEN),,$(error give a folder of Free Spoken Digit recordings, as in: make any-to-any SPOKEN=recordings))
+	$(BIN)/python examples/any_to_any/run.py "$(SPOKEN)"
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self, overload
 
-import torch
 from tqdm import tqdm
 
 from anytune.agent import loop, preflight
@@ -23,10 +22,10 @@ from anytune.agent.hooks.base import Hook
 from anytune.agent.model_use import ModelUse
 from anytune.agent.optimization import OwnOptimizer, OwnScheduler, own_optimizer, peak_lr
 from anytune.agent.plan import RunPlan, plan_run
+from anytune.agent.prediction import Predictor
 from anytune.agent.prompts import Prompt, read_prompts, streamed
 from anytune.agent.ranks import Ranks, find_device
 from anytune.agent.training import Training
-from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.models.protocol import Batch, Reply, TextListener, TunableModel
 from anytune.options import MODALITIES, Precision, Sampling
@@ -67,13 +66,15 @@ class DeepSpeedAgent:
         *,
         llm: PathLike | None = None,
         encoders: Mapping[str, PathLike] | None = None,
+        decoders: Mapping[str, PathLike] | None = None,
         precision: Precision | None = None,
         strict: bool = True,
     ) -> Self:
-        """An agent for prediction, with no engine. `llm` and `encoders` say where base models have moved to."""
+        """An agent for prediction, with no engine. `llm`, `encoders` and `decoders` say where those have moved to."""
         checkpoint = find_checkpoint(path)
         agent = cls.__new__(cls)
-        agent._attach(rebuild_model(checkpoint, {"llm": llm, "encoders": encoders, "precision": precision}), None)
+        overrides = {"llm": llm, "encoders": encoders, "decoders": decoders, "precision": precision}
+        agent._attach(rebuild_model(checkpoint, overrides), None)
         agent._delta.load(checkpoint, strict, untouched=True)
         agent._step = checkpoint.manifest.step
         return agent
@@ -86,6 +87,7 @@ class DeepSpeedAgent:
         self._ranks = training.ranks if training else Ranks(find_device())
         self._delta = training.delta if training else Delta(model, None, self._ranks)
         self._using_model = training.using_model if training else ModelUse(model, self._ranks.device)
+        self._predictor = training.predictor if training else Predictor(model, self._ranks, self._using_model)
 
     @property
     def step(self) -> int:
@@ -137,7 +139,7 @@ class DeepSpeedAgent:
             self._delta.load(checkpoint, strict, untouched=self.step == 0)
 
     @overload
-    def predict(self, prompt: Prompt, *, stream: Literal[True], **settings: Any) -> Iterator[str]: ...
+    def predict(self, prompt: Prompt, *, stream: Literal[True], **settings: Any) -> Iterator[Any]: ...
 
     @overload
     def predict(self, prompt: str | Mapping[str, Any], **settings: Any) -> Reply: ...
@@ -155,11 +157,11 @@ class DeepSpeedAgent:
         stream: bool = False,
         batch_size: int = 16,
         **settings: Any,
-    ) -> Reply | list[Reply] | Iterator[str]:
+    ) -> Reply | list[Reply] | Iterator[Any]:
         """Answers a text, a list of messages or a row; a list of those gives a list of replies.
 
-        With `stream`, it yields the reply's text in pieces. `settings` are `max_new_tokens`, `temperature`, `top_p`,
-        `top_k` and `seed`. Under ZeRO-3, every rank must call it, with the same number of prompts.
+        With `stream`, it yields the reply's text in pieces, and then its media. `settings` are the flags of
+        `anytune predict`. Under ZeRO-3, every rank must call it, with the same number of prompts.
         """
         for slip in settings.keys() & set(MODALITIES):
             raise AnytuneError(f"unknown option {slip}; did you mean {slip}s=[...]?")
@@ -169,30 +171,16 @@ class DeepSpeedAgent:
             raise AnytuneError("a stream answers one prompt, not a batch")
         if not isinstance(batch_size, int) or batch_size < 1:
             raise AnytuneError(f"batch_size should be a positive whole number (got {batch_size!r})")
-        if stream:
-            return streamed(lambda listener: self._generate(samples, sampling, 1, listener))
-        replies = self._generate(samples, sampling, batch_size)
-        return replies if is_batch else replies[0]
+        predictor = self._predictor
 
-    def _generate(
-        self, samples: list[Sample], sampling: Sampling, batch_size: int, listener: TextListener | None = None
-    ) -> list[Reply]:
-        lockstep = self._live is not None and self._live.settings.zero_stage == 3 and self._ranks.size > 1
-        devices = [self._ranks.device] if self._ranks.device.type == "cuda" else []
-        replies: list[Reply] = []
-        # A seed must not disturb the random state that training goes on with.
-        with (
-            failing_together() if lockstep else nullcontext(),
-            self._using_model(training=False),
-            torch.random.fork_rng(devices, enabled=sampling.seed is not None),
-        ):
-            if sampling.seed is not None:
-                torch.manual_seed(sampling.seed)
-            if lockstep and len(self._ranks.table([len(samples), batch_size]).unique(dim=0)) > 1:
-                raise AnytuneError("under ZeRO-3, every rank must pass predict the same number of prompts")
-            for start in range(0, len(samples), batch_size):
-                replies += self.model.generate(samples[start : start + batch_size], sampling, lockstep, listener)
-        return replies
+        def answer(listener: TextListener | None = None) -> list[Reply]:
+            return [
+                predictor.decoded(one, sampling) for one in predictor.drafts(samples, sampling, batch_size, listener)
+            ]
+
+        if stream:
+            return streamed(lambda listener: answer(listener)[0].media)
+        return answer() if is_batch else answer()[0]
 
     def _guard(self) -> AbstractContextManager[None]:
         return failing_together() if self._live else nullcontext()

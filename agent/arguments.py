@@ -20,6 +20,8 @@ def resolve_options(args: Arguments) -> TrainOptions:
     given = merge(args.model_dump(exclude_unset=True) if isinstance(args, TrainOptions) else args)
     if "config" in given:
         given = merge(read_config(Path(given.pop("config")).expanduser()), given)
+    if "stages" in given:
+        raise AnytuneError("only the command `anytune train --config` runs a list of stages")
     if "total_steps" in given:
         total = given.pop("total_steps")
         if given.setdefault("max_steps", total) != total:
@@ -28,9 +30,16 @@ def resolve_options(args: Arguments) -> TrainOptions:
 
     inherited = _inheritance(options)
     options = TrainOptions(**merge(inherited, given))
-    # One config can serve every stage: its LoRA settings wait for the stage that trains LoRA.
-    waits = "lora" not in STAGES[options.stage].trains and not inherited.get("lora_r")
-    return options.model_copy(update={"lora_r": 0}) if waits else options
+    # One config can serve every stage: LoRA and decoders wait for a stage that trains them.
+    trains = STAGES[options.stage].trains
+    waiting: dict[str, Any] = {}
+    if "lora" not in trains and not inherited.get("lora_r"):
+        waiting["lora_r"] = 0
+    if "head" not in trains and options.decoders:
+        waiting["decoders"] = {
+            m: source for m, source in options.decoders.items() if m in inherited.get("decoders", ())
+        }
+    return options.model_copy(update=waiting)
 
 
 def _inheritance(options: TrainOptions) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def take_census(model: TunableModel) -> Census:
     parameters = [entry for entry in take_inventory(model).values() if entry.is_parameter]
     rows = [
         _count(component.name, [entry for entry in parameters if entry.component.name == component.name])
-        for component in [*model.components(), OTHER]
+        for component in [*(component for component in model.components() if component.modules), OTHER]
     ]
     components = rows if rows[-1].total else rows[:-1]
     return Census(**asdict(_count("all", parameters)), components=components)

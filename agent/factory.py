@@ -18,7 +18,7 @@ from anytune.options import TrainOptions
 
 def build_model(args: Arguments) -> TunableModel:
     """The model that `anytune train` would train. The agent loads `init_from` into it."""
-    return _build(resolve_options(args))
+    return _build(resolve_options(args), None, {})
 
 
 def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> TunableModel:
@@ -29,17 +29,18 @@ def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Tunab
     folder = checkpoint.fetch(checkpoint.model_files)
     if not (folder / "tokenizer.json").is_file():
         raise AnytuneError(f"the checkpoint lacks its tokenizer: {checkpoint.place / 'tokenizer.json'}")
-    model = _build(TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False})), folder)
+    known = {name: record.identity for name, record in manifest.components.items()}
+    model = _build(TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False})), folder, known)
     for name, entry in take_inventory(model).items():
         if entry.is_parameter:
             entry.tensor.requires_grad_(name in manifest.tensors and manifest.tensors[name].trainable)
     return model
 
 
-def _build(options: TrainOptions, tokenizer_folder: Path | None = None) -> TunableModel:
+def _build(options: TrainOptions, tokenizer_folder: Path | None, known: Mapping[str, Any]) -> TunableModel:
     if options.llm is None:
         raise AnytuneError("no language model is given; set llm to a hub name or a folder")
     precision = choose_precision(read_ds_config(options.ds_config_path), options, find_hardware())
     from anytune.models.build import assemble
 
-    return assemble(options, find_device(), DTYPES[precision], tokenizer_folder)
+    return assemble(options, find_device(), DTYPES[precision], tokenizer_folder, known)

@@ -1,18 +1,77 @@
 """What `anytune train` does, in the order that shows a mistake soonest."""
 
+import gc
+from functools import partial
+from typing import Any
+
 from anytune.agent.agent import DeepSpeedAgent
+from anytune.agent.arguments import resolve_options
 from anytune.agent.checkpoints.lock import refuse_if_locked
+from anytune.agent.checkpoints.manifest import LAST
+from anytune.agent.checkpoints.reading import holds_checkpoint, step_folders
 from anytune.agent.checkpoints.run_folder import RunFolder
 from anytune.agent.factory import build_model
+from anytune.agent.failures import failing_together
+from anytune.agent.hooks.assembly import configured_hooks
 from anytune.agent.plan import plan_run
 from anytune.agent.ranks import Ranks
+from anytune.agent.stages import first_unfinished
+from anytune.console import log
+from anytune.errors import AnytuneError
 from anytune.options import TrainOptions
+from anytune.place import Place, explained
 
 
-def prepare_agent(options: TrainOptions) -> DeepSpeedAgent:
+def train_one(options: TrainOptions) -> None:
     ranks = Ranks.join()
-    ranks.on_first(lambda: refuse_if_locked(options.save_path or ""))  # a run that is ending may yet save once more
-    plan = plan_run(options)
-    # fit claims the folder too, but only after the model has loaded.
-    ranks.on_first(lambda: RunFolder(options, plan.resumed.place if plan.resumed else None).release())
-    return DeepSpeedAgent(build_model(options), plan)
+    with failing_together():
+        ranks.on_first(lambda: refuse_if_locked(options.save_path or ""))  # a run that is ending may save once more
+        plan = plan_run(options)
+        # fit claims the folder too, but only after the model has loaded.
+        ranks.on_first(lambda: RunFolder(options, plan.resumed.place if plan.resumed else None).release())
+        agent = DeepSpeedAgent(build_model(options), plan)
+    agent.print_model_parameters()
+    agent.fit()
+    agent.ds_engine.destroy()  # or its hooks would keep the model in memory through the next stage
+
+
+def train_stages(stages: list[dict[str, Any]]) -> None:
+    ranks = Ranks.join()
+    with failing_together():
+        first = first_unfinished(stages)
+        if len(set(ranks.gather(first))) > 1:
+            raise AnytuneError("the ranks find different checkpoints to resume; save_path must be shared by all")
+        root = Place.of(stages[0]["save_path"]).parent
+        ranks.on_first(lambda: _refuse_a_single_runs_folder(root))
+        for number, values in enumerate(stages[first:], first + 1):
+            _check_ahead(number, values)
+    for number, values in enumerate(stages[first:], first + 1):
+        log.info(f"stage {number} of {len(stages)}")
+        with failing_together():
+            options = resolve_options(values)
+        train_one(options)
+        ranks.on_first(partial(_point_last, root, f"stage-{number}/{LAST}"))
+        gc.collect()
+
+
+def _check_ahead(number: int, values: dict[str, Any]) -> None:
+    """A mistake in the last stage's options or rows should not wait for the others to train."""
+    try:
+        options = resolve_options(values | {"init_from": None, "resume": None})
+        if not options.data:
+            raise AnytuneError("data is missing")
+        plan_run(options)
+        configured_hooks(options)
+    except AnytuneError as error:
+        raise AnytuneError(f"stages, entry {number}: {error}") from error
+
+
+def _refuse_a_single_runs_folder(root: Place) -> None:
+    with explained(f"cannot read save_path {root}"):
+        if step_folders(root) or holds_checkpoint(root):
+            raise AnytuneError(f"{root} already holds the checkpoints of a single run; choose another save_path")
+
+
+def _point_last(root: Place, name: str) -> None:
+    with explained(f"cannot write {root / LAST}"):
+        (root / LAST).point_at(name)

@@ -1,5 +1,6 @@
 """The files in log_path: metrics.jsonl, TensorBoard's events, and each rank's own."""
 
+import io
 import json
 import logging
 import math
@@ -10,8 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from PIL import Image
+
 from anytune.agent.background import Background
 from anytune.console import log
+from anytune.data.generated import GeneratedMedia
 from anytune.errors import first_line
 from anytune.place import LocalPlace, Place, explained
 
@@ -73,6 +77,22 @@ class LogFiles:
             log.warning(f"cannot write the figures of step {step} to {self._place}: {error.strerror}")
         if time.monotonic() - self._upload_time > _UPLOAD_SECONDS:
             self.upload()
+
+    def show(self, tag: str, step: int, text: str, media: GeneratedMedia) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        self._board.add_text(
+            f"{tag}/conversation", f"    {' '.join(text.split())}", step
+        )  # indented, it is no Markdown
+        if media.modality == "audio":
+            self._board.add_audio(tag, media.data.mean(axis=1).clip(-1, 1), step, round(media.rate or 0))
+            return
+        # TensorBoard plays a GIF in place of a picture. torch's own add_video needs moviepy.
+        first, *rest = map(Image.fromarray, media.data) if media.modality == "video" else [media.data]
+        motion = {"save_all": True, "append_images": rest, "duration": 1000 / (media.rate or 1), "loop": 0}
+        first.save(encoded := io.BytesIO(), "GIF" if rest else "PNG", **(motion if rest else {}))
+        image = Summary.Image(height=first.height, width=first.width, encoded_image_string=encoded.getvalue())
+        self._board.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
     def _append(self, stem: str, step: int, figures: dict[str, float]) -> dict[str, float]:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}

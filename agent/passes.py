@@ -1,5 +1,6 @@
 """What updates and validation share: micro-batches that keep the ranks in step, and sums over all of them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +37,12 @@ class Tally:
         """The same on every rank."""
         keys = sorted(self._sums)
         totals = ranks.totals([float(column[key]) for key in keys for column in (self._sums, self._counts)])
-        means = {key: total / max(count, 1) for key, total, count in zip(keys, totals[::2], totals[1::2], strict=True)}
+        sums, counts = totals[::2], totals[1::2]
+        # A term that no sample had is not a term of zero.
+        means = {
+            key: total / count if count else math.nan for key, total, count in zip(keys, sums, counts, strict=True)
+        }
         losses = {f"loss/{name}": mean for (is_loss, name), mean in means.items() if is_loss}
         metrics = {name: mean for (is_loss, name), mean in means.items() if not is_loss}
-        return {"loss": sum(losses.values()), **(losses if len(losses) > 1 else {}), **metrics}
+        loss = sum(total / max(count, 1) for key, total, count in zip(keys, sums, counts, strict=True) if key[0])
+        return {"loss": loss, **(losses if len(losses) > 1 else {}), **metrics}

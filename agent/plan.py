@@ -14,12 +14,20 @@ from anytune.console import log
 from anytune.data.identity import identify
 from anytune.data.jsonl import read_samples
 from anytune.data.order import updates_per_epoch
+from anytune.data.pairs import Pairing
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, listing
 from anytune.options import TrainOptions
 
 _FIXED_OPTIONS = {"seed", "max_length", "parse_control_tokens"}
-_ADJUSTABLE_OPTIONS = {"component_lr", "optimizer_args", "scheduler_args", "lora_dropout"}
+_ADJUSTABLE_OPTIONS = {
+    "component_lr",
+    "optimizer_args",
+    "scheduler_args",
+    "lora_dropout",
+    "align_weight",
+    "denoise_weight",
+}
 
 
 @dataclass
@@ -64,7 +72,10 @@ def plan_run(options: TrainOptions, supplied: Supplied | None = None, mpu: Any =
             raise AnytuneError(f"{name} needs save_path")
     if options.log_each_rank and not (options.log_path or options.save_path):
         raise AnytuneError("log_each_rank needs log_path or save_path")
-    samples, val_samples = (read_samples(files, options.media_root) for files in (options.data, options.val_data))
+    pairing = Pairing.of(options)
+    samples, val_samples = (
+        read_samples(files, options.media_root, pairing) for files in (options.data, options.val_data)
+    )
     settings = configure(config, options, len(samples), find_hardware(mpu), supplied)
     seen = step_names(options) if options.resume == AUTO else None
     plan = RunPlan(options, samples, val_samples, settings, resume_point(options), seen)

@@ -20,7 +20,9 @@ def check_model(model: TunableModel, options: TrainOptions) -> None:
         raise AnytuneError(f"the agent cannot train a {type(model).__name__}; make the model with anytune.build_model")
     trainable = _trainable_components(model)
     if not trainable:
-        raise AnytuneError("the model has nothing to train: stage 1 needs an encoder, and stage 3 an encoder or LoRA")
+        raise AnytuneError(
+            "the model has nothing to train: stage 1 needs an encoder, 2 a decoder, and 3 either or LoRA"
+        )
     for component in model.components():
         if component.replicated and component.name in trainable:
             raise AnytuneError(f"{component.name} cannot be trained; leave its requires_grad off")
@@ -73,7 +75,7 @@ def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> 
 
 def report_idle(model: TunableModel, idle: set[str]) -> None:
     if idle == _trainable_components(model):
-        raise AnytuneError(f"nothing would learn: no row has media for {', '.join(sorted(idle))} before an answer")
+        raise AnytuneError(f"nothing would learn: no row has media for {', '.join(sorted(idle))}")
     if idle:
         log.warning(f"no row has media for {', '.join(sorted(idle))}, which will not learn")
 

@@ -1,5 +1,6 @@
 """Progress for people and for programs: the bar, log lines, and which steps go to the log files."""
 
+import math
 import time
 
 from tqdm import tqdm
@@ -9,6 +10,7 @@ from anytune.agent.log_files import LogFiles
 from anytune.agent.plan import RunPlan
 from anytune.agent.ranks import Ranks
 from anytune.console import log
+from anytune.data.generated import GeneratedMedia
 from anytune.place import Place
 
 VALIDATION = "val/"
@@ -57,13 +59,25 @@ class Progress:
             f"step {step}/{total} ({step / total:.0%}): {summary}, lr {figures['lr']:.2e}, "
             f"{figures['tokens_per_second']:,.0f} tokens/s, {remaining} remaining"
         )
-        scores = [f"{n.removeprefix(VALIDATION)} {x:.4f}" for n, x in figures.items() if n.startswith(VALIDATION)]
+        scores = [
+            f"{n.removeprefix(VALIDATION)} {x:.4f}"
+            for n, x in figures.items()
+            if n.startswith(VALIDATION) and (n == f"{VALIDATION}loss" or not math.isnan(x))
+        ]
         if scores:
             log.info(f"validation: {', '.join(scores)}")
         if self._files:
             self._files.write(step, figures, own_figures)
         if step == total:
             self.upload()
+
+    @property
+    def has_board(self) -> bool:
+        return self._files is not None
+
+    def show(self, tag: str, step: int, text: str, media: GeneratedMedia) -> None:
+        if self._files:
+            self._files.show(tag, step, text, media)
 
     def upload(self) -> None:
         """Brings logs at a URL up to date, in the background."""

@@ -1,7 +1,7 @@
 """The forms that a prompt can take, and a reply as a stream."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -38,9 +38,9 @@ def _as_row(prompt: Any) -> Mapping[str, Any]:
     return prompt if isinstance(prompt, Mapping) else {"messages": prompt}
 
 
-def streamed(generate: Callable[[TextListener], object]) -> Iterator[str]:
-    """Runs `generate` on a thread and yields what it writes. Leaving the iterator early stops it."""
-    pieces: SimpleQueue[str | BaseException | None] = SimpleQueue()
+def streamed(generate: Callable[[TextListener], Iterable[Any]]) -> Iterator[Any]:
+    """Runs `generate` on a thread, and yields what it writes and then what it returns. Leaving early stops it."""
+    pieces: SimpleQueue[Any] = SimpleQueue()
     abandoned = threading.Event()
 
     def listen(piece: str) -> bool:
@@ -50,7 +50,8 @@ def streamed(generate: Callable[[TextListener], object]) -> Iterator[str]:
 
     def work() -> None:
         try:
-            generate(listen)
+            for item in generate(listen):
+                pieces.put(item)
             pieces.put(None)
         except BaseException as error:
             pieces.put(error)

@@ -1,6 +1,7 @@
 """A live engine with all that a run remembers: it makes updates, validates, and is saved and resumed."""
 
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from anytune.agent.optimization import OwnScheduler, plan_optimization
 from anytune.agent.optimizer_state import OptimizerState
 from anytune.agent.passes import Tally, evened
 from anytune.agent.plan import RunPlan
+from anytune.agent.prediction import Predictor
 from anytune.agent.progress import Progress
 from anytune.agent.randomness import seed_rank, undisturbed, write_random_state
 from anytune.agent.ranks import Ranks
@@ -66,6 +68,8 @@ class Training:
         self._own_figures: dict[str, float] = {}
         self._hooks: dict[str, Hook] = {}
         self.using_model = ModelUse(model, self.ranks.device)
+        lockstep = self.settings.zero_stage == 3 and self.ranks.data_size > 1
+        self.predictor = Predictor(model, self.ranks, self.using_model, lockstep)
         self.background = Background()
         self.progress = Progress(plan, self.ranks, self.background)
         self._start_engine(optimizer, scheduler, mpu)
@@ -137,6 +141,7 @@ class Training:
         with watch.timing("data"):
             processed = self._processed(batch)
         with self.using_model(training=True):
+            self.model.noise_seed = zlib.crc32(f"{self.options.seed} {state.step}".encode())
             outcome = run_update(self.engine, processed, self.settings, self.ranks, watch)
         state.step += 1
         self._own_figures = outcome.own_figures
@@ -167,6 +172,7 @@ class Training:
             self.using_model(training=False),
             undisturbed(ranks.device, self.options.seed),
         ):
+            self.model.noise_seed = self.options.seed
             for start in range(0, max(len(samples), 1), settings.batch_size):
                 batch = self._processed(ranks.share(rows := samples[start : start + settings.batch_size]))
                 parts = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)

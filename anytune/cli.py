@@ -5,10 +5,13 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from anytune import __version__
 from anytune.agent.arguments import resolve_options
+from anytune.agent.stages import read_stages
 from anytune.config import merge
 from anytune.errors import AnytuneError, suggestion
 from anytune.flags import Parser
@@ -16,7 +19,7 @@ from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
 
 _CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
-_RELOCATIONS = ("llm", "encoders", "precision")
+_RELOCATIONS = ("llm", "encoders", "decoders", "precision")
 
 
 def train(parser: Parser, arguments: Sequence[str]) -> None:
@@ -25,15 +28,16 @@ def train(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_options(TrainOptions)
     values = parser.values(arguments)
     with _with_other_ranks():
-        options = resolve_options(values)
-        if missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]:
+        stages = read_stages(values)
+        options = None if stages else resolve_options(values)
+        if options and (
+            missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]
+        ):
             parser.error(f"missing {', '.join(missing)}")
 
-        from anytune.agent.launch import prepare_agent
+    from anytune.agent.launch import train_one, train_stages
 
-        agent = prepare_agent(options)
-    agent.print_model_parameters()
-    agent.fit()
+    train_one(options) if options else train_stages(stages or [])
 
 
 def _with_other_ranks() -> AbstractContextManager[None]:
@@ -46,7 +50,7 @@ def _with_other_ranks() -> AbstractContextManager[None]:
 
 
 def predict(parser: Parser, arguments: Sequence[str]) -> None:
-    """Print a checkpoint's reply to a prompt."""
+    """Print a checkpoint's reply to a prompt, and write its media."""
     parser.usage = "%(prog)s CKPT --prompt TEXT [options]"
     parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT_HELP)
     parser.add_argument(
@@ -55,6 +59,7 @@ def predict(parser: Parser, arguments: Sequence[str]) -> None:
     for modality in MODALITIES:
         parser.add_argument(f"--{modality}", metavar="FILE", action="append", help=f"Once for each <{modality}>.")
     parser.add_argument("--system", metavar="TEXT", help="A system message to put first.")
+    parser.add_argument("--output", metavar="FOLDER", help="Where the reply's media are written. (default: .)")
     parser.add_options(Sampling)
     parser.add_options(TrainOptions, only=_RELOCATIONS)
     values = merge(parser.values(arguments))
@@ -71,8 +76,16 @@ def predict(parser: Parser, arguments: Sequence[str]) -> None:
 
     agent = DeepSpeedAgent.from_checkpoint(values["checkpoint"], **_pick(values, _RELOCATIONS))
     for piece in agent.predict(row, stream=True, **sampling.model_dump()):
-        print(piece, end="", flush=True)
+        if isinstance(piece, str):
+            print(piece, end="", flush=True)
+        else:
+            print(f"\n{piece.save(_unused_name(Path(values.get('output', '')), piece.modality))}", end="")
     print()
+
+
+def _unused_name(folder: Path, modality: str) -> Path:
+    names = (folder.expanduser() / f"{modality}-{number}" for number in count(1))
+    return next(name for name in names if not any(name.parent.glob(f"{name.name}.*")))
 
 
 def census(parser: Parser, arguments: Sequence[str]) -> None:

@@ -35,7 +35,8 @@ class Parser(argparse.ArgumentParser):
                 continue
             text = (field.description or "").replace("%", "%%")
             if field.default not in (None, {}, [], ""):
-                text += f" (default: {str(field.default).lower()})"
+                default = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+                text += f" (default: {str(default).lower() if field.annotation is bool else default})"
             if get_origin(field.annotation) is dict and not options.members(name):
                 self.open_ended.append(f"--{name}")
                 text += f" Give each as --{name}.NAME X, or all as one JSON object."
@@ -63,7 +64,7 @@ class Parser(argparse.ArgumentParser):
             # Checked first, since argparse would report the missing flag and not its misspelling.
             if flag.startswith("--") and " " not in flag and flag not in (*self.flags, "--"):
                 raise AnytuneError(f"unknown flag {flag}{suggestion(flag, self.flags) or f'; see {self.prog} --help'}")
-            if words and words[-1] in self.flags and re.match("-[^-]", word) and word != "-h":
+            if words and words[-1] in self.flags and re.match(r"-[^-\d]|-\d+\D", word) and word != "-h":
                 words[-1] += f"={word}"  # argparse would take a value such as -loss for a flag
             else:
                 words.append(word)

@@ -52,13 +52,13 @@ def _local(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path | Mapping) else value
+    return [value] if isinstance(value, str | int | Path | Mapping) else value
 
 
 def _anchored(source: str) -> str:
     # A checkpoint records its base models, and must find them again from any working directory.
-    folder = Path(source).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else source
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source
 
 
 def shaped(pattern: str, demand: str) -> AfterValidator:

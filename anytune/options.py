@@ -35,13 +35,24 @@ class Stage:
     lr: float
 
 
-STAGES = {1: Stage(frozenset({"projector"}), 1e-3), 3: Stage(frozenset({"projector", "lora"}), 2e-4)}
+STAGES = {
+    1: Stage(frozenset({"projector"}), 1e-3),
+    2: Stage(frozenset({"signal", "head"}), 1e-3),
+    3: Stage(frozenset({"projector", "signal", "head", "lora"}), 2e-4),
+}
 
 
 def _known_stage(stage: int) -> int:
     if stage not in STAGES:
-        raise ValueError("should be 1 (projectors) or 3 (LoRA and projectors)")
+        raise ValueError("should be 1 (projectors), 2 (signal tokens and heads) or 3 (those and LoRA)")
     return stage
+
+
+def _sides(size: Any) -> Any:
+    sides = size.lower().split("x") if isinstance(size, str) else size if isinstance(size, list | tuple) else [size]
+    if len(sides) not in (1, 2):
+        raise ValueError("should be a number of pixels, or WIDTHxHEIGHT")
+    return sides[0], sides[-1]
 
 
 def _hook_entry(entry: Any) -> Any:
@@ -64,8 +75,10 @@ class Recipe(Options):
     """The causal language model: a hub name or a folder."""
     encoders: dict[Modality, Source] = {}
     """The encoder: a hub name or a folder. Video takes an image encoder."""
+    decoders: dict[Modality, Source] = {}
+    """The decoder: a diffusers pipeline's hub name or folder, or a .jsonl library of captioned files."""
     stage: Annotated[Whole, AfterValidator(_known_stage)] = 3
-    """What trains: 1 is the projectors, 3 is LoRA and the projectors."""
+    """What trains: 1 is the projectors, 2 the signal tokens and output heads, 3 all of those and LoRA."""
     projector: Literal["mlp", "linear"] = "mlp"
     """What maps an encoder's features to the LM's embeddings."""
     tokens: dict[Modality, Count] = {}
@@ -80,6 +93,14 @@ class Recipe(Options):
     """How many frames are taken from a video, evenly spaced in time."""
     whisper_window: Literal["full", "clip"] = "full"
     """Run Whisper on 30 s of padded input, as it was trained, or on the clip's own length, which is faster."""
+    signal_tokens: dict[Modality, Count] = {}
+    """How many tokens the LM writes for an item; 4 by default."""
+    output_head: Literal["linear", "transformer"] = "transformer"
+    """What maps the signal tokens' hidden states to a decoder's conditioning."""
+    head_layers: Annotated[list[Integer], Field(min_length=1), BeforeValidator(as_list)] = [-1]
+    """The LM layers that the output heads read, from 1, or from the end if negative."""
+    retrieval_encoder: Source = "sentence-transformers/all-MiniLM-L6-v2"
+    """The text encoder that embeds a library's captions."""
     lora_r: Whole = 16
     """The rank of LoRA; 0 leaves it out."""
     lora_alpha: Positive = 32.0
@@ -101,6 +122,10 @@ class TrainOptions(Recipe):
     """JSON Lines files to validate on, after each epoch and at the end."""
     media_root: Location | None = None
     """The folder that media paths are relative to. By default, the data file's."""
+    pair_direction: Literal["to_text", "to_media", "both"] | None = None
+    """What a row of a file and a caption teaches. By default to_media in stage 2, and otherwise to_text."""
+    pair_prompts: dict[Literal["to_text", "to_media"], Text] = {}
+    """The question of such a row: "{media} Describe this." to text, and "{caption}" to media, by default."""
     max_length: Count | None = None
     """Cut rows to this many tokens. By default 2048, or the LM's limit if that is less."""
     epochs: Count | None = None
@@ -114,7 +139,7 @@ class TrainOptions(Recipe):
     micro_batch_tokens: Count | None = None
     """The most tokens in one forward pass on one rank; 4096 on a GPU and 1024 on a CPU by default."""
     lr: Positive | None = None
-    """The peak learning rate; 1e-3 in stage 1 and 2e-4 in stage 3 by default."""
+    """The peak learning rate; 1e-3 in stages 1 and 2, and 2e-4 in stage 3 by default."""
     component_lr: dict[str, Positive] = {}
     """The peak learning rate of one component, such as projector.image, or of a kind, such as projector."""
     optimizer: Text | None = None
@@ -131,6 +156,10 @@ class TrainOptions(Recipe):
     """The optimizer's weight decay; 0 by default."""
     max_grad_norm: Amount | None = None
     """Clip gradients to this norm; 1 by default, and 0 turns clipping off."""
+    align_weight: Amount = 1.0
+    """The weight of the distance between an output head's result and the decoder's own embedding of the caption."""
+    denoise_weight: Amount = 0.0
+    """The weight of the image decoder's denoising loss, on rows that hold the target image."""
     precision: Precision | None = None
     """By default bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     activation_checkpointing: bool = False
@@ -145,6 +174,10 @@ class TrainOptions(Recipe):
     """Seeds new weights, the order of samples, and dropout."""
     val_steps: Count | None = None
     """Validate every this many updates, in place of each epoch."""
+    val_replies: Whole = 64
+    """With decoders, how many validation rows are answered, to see whether media comes when it should."""
+    val_previews: Whole = 1
+    """How many of those replies' items of each modality are decoded for TensorBoard."""
     best_metric: Annotated[str, shaped(r"[+-]\S+", "should be +name to maximise or -name to minimise")] | None = None
     """The validation metric that `best` and early stopping follow, as +name or -name; -loss by default."""
     early_stopping_patience: Count | None = None
@@ -203,9 +236,25 @@ class Sampling(Options):
     top_k: Whole = 0
     """Sample among this many of the likeliest tokens; 0 is all of them."""
     seed: Annotated[Whole, Field(lt=2**32)] | None = None
-    """Makes sampling repeatable."""
+    """Makes sampling and decoding repeatable."""
+    force: Annotated[list[Modality], BeforeValidator(as_list)] = []
+    """Modalities of which the reply must hold an item."""
+    forbid: Annotated[list[Modality], BeforeValidator(as_list)] = []
+    """Modalities of which it must hold none."""
+    steps: Count | None = None
+    """A pipeline's denoising steps. This and the next four default to the pipeline's own."""
+    guidance: Amount | None = None
+    """A pipeline's guidance scale."""
+    size: Annotated[tuple[Count, Count], BeforeValidator(_sides)] | None = None
+    """The pixels of a generated image or video, as N or WIDTHxHEIGHT."""
+    frames: Count | None = None
+    """The frames of a generated video."""
+    seconds: Positive | None = None
+    """The length of generated audio."""
 
     def model_post_init(self, _context: Any) -> None:
+        for modality in set(self.force) & set(self.forbid):
+            raise AnytuneError(f"{modality} is both forced and forbidden")
         if not self.temperature and (self.top_k or self.top_p < 1):
             raise AnytuneError(
                 f"{'top_k' if self.top_k else 'top_p'} has no effect at temperature 0; set a temperature"

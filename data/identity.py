@@ -17,5 +17,10 @@ def identify(samples: Sequence[Sample]) -> dict[str, Any]:
             for message in sample.messages
         ]
         text.update(json.dumps([turns, sample.tools], sort_keys=True).encode())
+        for item in sample.outputs:
+            text.update(json.dumps(item.caption).encode())
+            media.update(
+                json.dumps([*(path and path.name for path in (item.path, item.embedding)), item.size]).encode()
+            )
         media.update(json.dumps([[item.path.name, item.size] for item in sample.media]).encode())
     return {"rows": len(samples), "text": text.hexdigest(), "media": media.hexdigest()}

@@ -5,16 +5,18 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from anytune.data.sample import Media, Message, Sample
+from anytune.data.sample import Media, Message, Output, Sample
 from anytune.errors import AnytuneError, closest, plural, suggestion
 from anytune.options import MODALITIES, Modality
 from anytune.textfile import is_unicode
 
 ROLES = ("system", "user", "assistant", "tool")
 _ROW_KEYS = ("messages", *(f"{modality}s" for modality in MODALITIES), "tools")
+_ITEM_KEYS = ("path", "caption", "embedding")
 _MARKER = re.compile(rf"(\\?<(?:{'|'.join(MODALITIES)})>)")
 
 
@@ -28,12 +30,16 @@ def parse_prompt(row: Any, origin: str) -> Sample:
     return _parse(row, origin, Path(), is_prompt=True)
 
 
+def escape_markers(text: str) -> str:
+    return _MARKER.sub(lambda marker: "\\" + marker[0].removeprefix("\\"), text)
+
+
 def _parse(row: Any, origin: str, media_root: Path, is_prompt: bool) -> Sample:
     try:
         _check_keys(row)
         turns = [_turn(message, number) for number, message in enumerate(row["messages"], 1)]
         _check_roles([role for role, _ in turns], is_prompt)
-        media = {f"<{modality}>": iter(_media(row, modality, turns, media_root)) for modality in MODALITIES}
+        media = {f"<{modality}>": iter(_media(row, modality, turns, media_root, is_prompt)) for modality in MODALITIES}
         return Sample(origin, tuple(Message(role, _parts(text, media)) for role, text in turns), _tools(row))
     except AnytuneError as error:
         raise AnytuneError(f"{origin}: {error}") from error
@@ -70,8 +76,6 @@ def _turn(message: Any, number: int) -> tuple[str, str]:
         raise AnytuneError(f"message {number} holds half of a surrogate pair, which is not a character")
     if role == "assistant" and not text.strip():
         raise AnytuneError(f"message {number} is an empty answer")
-    if role == "assistant" and (markers := [m for m in _MARKER.findall(text) if m.startswith("<")]):
-        raise AnytuneError(f"message {number} has {markers[0]} in an answer, but the model answers only in text")
     return role, text
 
 
@@ -84,33 +88,69 @@ def _check_roles(roles: list[str], is_prompt: bool) -> None:
         raise AnytuneError("the conversation begins with an answer; put a user or system message first")
 
 
-def _media(row: Mapping[str, Any], modality: Modality, turns: list[tuple[str, str]], root: Path) -> list[Media]:
+def _media(
+    row: Mapping[str, Any], modality: Modality, turns: list[tuple[str, str]], root: Path, is_prompt: bool
+) -> list[Media | Output]:
     key, marker = f"{modality}s", f"<{modality}>"
     items = [] if row.get(key) is None else row[key]
     if not isinstance(items, list | tuple):
         items = [items]
-    markers = sum(_MARKER.findall(text).count(marker) for _, text in turns)
-    if markers != len(items):
+    in_answer = [role == "assistant" for role, text in turns for found in _MARKER.findall(text) if found == marker]
+    # What the model made earlier in a conversation is only its signal tokens to it, and need not be listed.
+    if len(items) != len(in_answer) and not (is_prompt and len(items) == in_answer.count(False)):
         raise AnytuneError(
-            f"the text has {plural(markers, f'{marker} marker')} but {key!r} lists {plural(len(items), 'file')}; "
-            f"give one marker for each file, and write \\{marker} for the literal text"
+            f"the text has {plural(len(in_answer), f'{marker} marker')} but {key!r} lists "
+            f"{plural(len(items), 'file')}; give one marker for each file, and write \\{marker} for the literal text"
         )
-    return [_existing_file(item, modality, root) for item in items]
+    if not is_prompt:
+        return [
+            (_output if made else _input)(item, modality, root) for item, made in zip(items, in_answer, strict=True)
+        ]
+    inputs = iter(compress(items, (not made for made in in_answer)) if len(items) == len(in_answer) else items)
+    return [Output(modality) if made else _input(next(inputs), modality, root) for made in in_answer]
 
 
-def _existing_file(item: Any, modality: Modality, root: Path) -> Media:
+def _input(item: Any, modality: Modality, root: Path) -> Media:
     name = item.get("path") if isinstance(item, Mapping) else item
     if not isinstance(name, str | os.PathLike) or not name:
         raise AnytuneError(f"each item of '{modality}s' should be a path, or an object with a \"path\"")
+    return Media(modality, *existing_file(name, root))
+
+
+def _output(item: Any, modality: Modality, root: Path) -> Output:
+    fields = item if isinstance(item, Mapping) else {"path": item}
+    given = {key: value for key, value in fields.items() if value is not None}
+    for key in given:
+        if key not in _ITEM_KEYS and (meant := closest(str(key), _ITEM_KEYS)) and meant not in given:
+            raise AnytuneError(f"an item of '{modality}s' has the unknown key {key!r}; did you mean {meant!r}?")
+    if not given.keys() & set(_ITEM_KEYS):
+        raise AnytuneError(f"the {modality} in an answer should have a path, a caption or an embedding")
+    caption = read_caption(given["caption"]) if "caption" in given else None
+    files = {key: existing_file(given[key], root) for key in ("path", "embedding") if key in given}
+    path, embedding = (files[key][0] if key in files else None for key in ("path", "embedding"))
+    return Output(modality, path, caption, embedding, sum(size for _, size in files.values()))
+
+
+def read_caption(value: Any) -> str:
+    is_text = isinstance(value, str | int | float) and not isinstance(value, bool)
+    if not is_text or not str(value).strip() or not is_unicode(str(value)):
+        raise AnytuneError("a caption should be a text that is not empty")
+    return str(value)
+
+
+def existing_file(name: Any, root: Path) -> tuple[Path, int]:
+    """With its size."""
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise AnytuneError(f"{name!r:.80} should be the path of a file")
     path = root / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for a file named ~x)
     with suppress(OSError, ValueError):
         if stat.S_ISREG((status := path.stat()).st_mode):
-            return Media(modality, path, status.st_size)
+            return path, status.st_size
     raise AnytuneError(f"no such file: {str(path)[:300]}")
 
 
-def _parts(text: str, media: Mapping[str, Iterator[Media]]) -> tuple[str | Media, ...]:
-    parts: list[str | Media] = []
+def _parts(text: str, media: Mapping[str, Iterator[Media | Output]]) -> tuple[str | Media | Output, ...]:
+    parts: list[str | Media | Output] = []
     for piece in filter(None, _MARKER.split(text)):
         if piece in media:
             parts.append(next(media[piece]))

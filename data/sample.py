@@ -17,9 +17,20 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
+class Output:
+    """Media in an answer. In a prompt's earlier answers it may have nothing but its modality."""
+
+    modality: Modality
+    path: Path | None = None
+    caption: str | None = None
+    embedding: Path | None = None
+    size: int = field(default=0, compare=False)  # of its files, in bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    parts: tuple[str | Media, ...]
+    parts: tuple[str | Media | Output, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +42,7 @@ class Sample:
     @property
     def media(self) -> list[Media]:
         return [part for message in self.messages for part in message.parts if isinstance(part, Media)]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Output)]

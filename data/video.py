@@ -28,6 +28,14 @@ def load_timed_frames(path: str | os.PathLike[str], frames: int) -> tuple[NDArra
         return np.stack([_upright(frame, shown[0].width, shown[0].height) for frame in shown]), moments
 
 
+def load_all_frames(path: str | os.PathLike[str]) -> tuple[NDArray[np.uint8], float]:
+    """The whole video at its mean frame rate, and that rate."""
+    with open_container(path, "video") as container:
+        frames = sum(bool(packet.size) for packet in container.demux(video=0)) if container.streams.video else 1
+    pixels, moments = load_timed_frames(path, max(frames, 1))
+    return pixels, 0.5 / moments[0] if moments[0] else 1.0
+
+
 def _duration(container: InputContainer) -> float:
     """Measured from the packets, which needs no decoding, because headers often lack it."""
     if not container.streams.video:

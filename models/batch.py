@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from PIL.Image import Image
 from torch import Tensor
 
 from anytune.models.encoders.base import RawInput
@@ -26,12 +27,23 @@ class MediaSpan:
 
 
 @dataclass(frozen=True)
+class OutputSpan:
+    """A block of signal tokens, and what its head should give."""
+
+    modality: Modality
+    start: int
+    target: Tensor | str | None  # a conditioning, or the caption that gives one
+    image: Image | None  # for the denoising loss
+
+
+@dataclass(frozen=True)
 class Example:
     ids: list[int]
     targets: list[int]  # the token that should follow each position, or IGNORE
     media: tuple[MediaSpan, ...] = ()
     cut: bool = False  # max_length cost it some labels
     origin: str = ""
+    outputs: tuple[OutputSpan, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,10 +51,17 @@ class TokenBatch:
     examples: tuple[Example, ...]
     pack_limit: int | None
     """The most tokens in one packed row, or None for a model that needs padding."""
+    output_terms: tuple[str, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
-        return {"lm": sum(target != IGNORE for example in self.examples for target in example.targets)}
+        counts = {"lm": sum(target != IGNORE for example in self.examples for target in example.targets)}
+        counts |= dict.fromkeys(self.output_terms, 0)
+        for span in (span for example in self.examples for span in example.outputs):
+            counts[f"align.{span.modality}"] += span.target is not None
+            if span.image is not None:
+                counts[f"denoise.{span.modality}"] += 1
+        return counts
 
     @property
     def tokens(self) -> int:

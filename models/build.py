@@ -1,7 +1,7 @@
 """Putting a model together from its options."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,27 @@ from typing import Any
 import torch
 
 from anytune.console import log
+from anytune.errors import AnytuneError
 from anytune.models.cache import FeatureCache, default_cache_dir
 from anytune.models.chat import ChatFormat
 from anytune.models.composed import ComposedModel
+from anytune.models.decoders.base import Decoder, Site
+from anytune.models.decoders.denoising import Denoiser
+from anytune.models.decoders.loading import open_decoders
+from anytune.models.decoders.pipeline import Pipeline
 from anytune.models.encoders.base import Encoder
 from anytune.models.encoders.loading import load_encoders
 from anytune.models.fingerprint import digest, tokenizer_fingerprint, weights_fingerprint
+from anytune.models.heads import OutputHead
 from anytune.models.lora import add_lora
-from anytune.models.pretrained import load_lm, load_tokenizer
+from anytune.models.outlets import Outlet
+from anytune.models.pretrained import load_lm, load_tokenizer, quiet_transformers
 from anytune.models.probe import context_length, probe
 from anytune.models.processor import Processor
 from anytune.models.projector import Projector
 from anytune.models.protocol import Component, TunableModel
+from anytune.models.signals import DEFAULT_SIGNAL_TOKENS, SignalIds, SignalTokens
+from anytune.models.targets import TargetReader
 from anytune.options import STAGES, Modality, Recipe, TrainOptions
 
 _DEFAULT_MAX_LENGTH = 2048
@@ -28,13 +37,18 @@ _FEATURES_VERSION = 1  # raise it when decoding or pooling changes, to retire ol
 
 
 def assemble(
-    options: TrainOptions, device: torch.device, dtype: torch.dtype, tokenizer_folder: Path | None = None
+    options: TrainOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    tokenizer_folder: Path | None,
+    known: Mapping[str, Mapping[str, Any]],
 ) -> TunableModel:
-    """The model, with the components of its stage set to train."""
+    """The model, with the components of its stage set to train. `known` holds a checkpoint's identities."""
     assert options.llm is not None
     recipe = Recipe(**options.model_dump(include=set(Recipe.model_fields)))
     cache_dir = options.cache_dir or default_cache_dir()
 
+    decoders = open_decoders(recipe, Site(device, dtype, cache_dir, options.cache_features), known)
     lm = load_lm(options.llm, dtype).to(device)
     chat = ChatFormat(load_tokenizer(str(tokenizer_folder or options.llm)), recipe.parse_control_tokens)
     filler_id = _filler_id(lm, chat.tokenizer)
@@ -48,6 +62,17 @@ def assemble(
     }
     components = [Component("lm", "lm", [lm], options.llm, identity)]
     width = lm.get_input_embeddings().embedding_dim
+
+    lengths = {modality: recipe.signal_tokens.get(modality, DEFAULT_SIGNAL_TOKENS) for modality in decoders}
+    signal_ids = SignalIds.after(lm, lengths)
+    signals, outlets = {}, {}
+    for modality, decoder in decoders.items():
+        with _seeded(options.seed, f"signal.{modality}"):
+            signals[modality] = SignalTokens(lm, lengths[modality]).to(device, dtype)
+        with _seeded(options.seed, f"head.{modality}"):
+            outlets[modality] = _outlet(lm, decoder, lengths[modality], options)
+    if options.denoise_weight and decoders and not any(outlet.denoiser for outlet in outlets.values()):
+        raise AnytuneError("denoise_weight needs a diffusers pipeline as decoders.image")
 
     if recipe.lora_r:
         with _seeded(options.seed, "lora"):
@@ -71,14 +96,42 @@ def assemble(
             Component(name, "projector", [projectors[modality]], identity={"projector": recipe.projector}),
         ]
 
+    for modality, outlet in outlets.items():
+        settings = recipe.model_dump(include={"output_head", "head_layers"})
+        components += [
+            Component(f"signal.{modality}", "signal", [signals[modality]], starts_neutral=True),
+            Component(f"head.{modality}", "head", [outlet.head], identity=settings, starts_neutral=True),
+            Component(f"decoder.{modality}", "decoder", [], outlet.decoder.source, outlet.decoder.identity),
+        ]
+
+    targets = {
+        modality: TargetReader(decoder.shapes, getattr(decoder, "library", None), bool(outlets[modality].denoiser))
+        for modality, decoder in decoders.items()
+    }
     readers = {modality: encoder.reader for modality, encoder in encoders.items()}
-    processor = Processor(chat, readers, caches, _max_length(options, lm), abilities.pack_limit, filler_id)
-    model = ComposedModel(lm, encoders, projectors, processor, abilities, recipe, components)
+    limits = _max_length(options, lm), abilities.pack_limit
+    processor = Processor(chat, readers, caches, *limits, filler_id, signal_ids, targets)
+    model = ComposedModel(lm, encoders, projectors, signals, outlets, processor, abilities, recipe, components)
     model.requires_grad_(False)
     for component in components:
         for module in component.modules if component.kind in STAGES[recipe.stage].trains else ():
             module.requires_grad_(True)
     return model.eval()
+
+
+def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Outlet:
+    with torch.no_grad(), quiet_transformers():
+        states = lm(input_ids=torch.arange(2, device=lm.device)[None], output_hidden_states=True).hidden_states
+    for layer in options.head_layers:
+        if not 1 <= abs(layer) < len(states):
+            raise AnytuneError(f"head_layers: the LM's layers are 1 to {len(states) - 1}, so there is no layer {layer}")
+    width = sum(states[layer].shape[-1] for layer in options.head_layers)
+    head = OutputHead(options.output_head, tokens, width, decoder.shapes).to(lm.device)
+    head.layers.to(lm.dtype)
+    denoises = options.denoise_weight and decoder.modality == "image"
+    denoiser = Denoiser(decoder) if denoises and isinstance(decoder, Pipeline) else None
+    weights = options.align_weight, options.denoise_weight
+    return Outlet(decoder.modality, tokens, head, decoder, options.head_layers, *weights, denoiser)
 
 
 @contextmanager

@@ -5,13 +5,14 @@ would fail where one text occurs twice, or where the template trims it.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
-from anytune.data.sample import Media, Message, Sample
+from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError, first_line
 
 # Unicode sets these noncharacters aside for a program's internal use.
@@ -78,13 +79,22 @@ class ChatFormat:
                 common = start
         return prompt[common:] if common > prompt.rfind("Hi") + 1 else None
 
-    def answer_text(self, ids: list[int]) -> str:
-        """What the model wrote, less what the template puts around every answer, such as an empty `<think>` block."""
-        text = self._decode(ids)
+    def answer_text(self, ids: list[int], media_at: Sequence[int] = ()) -> str:
+        """What the model wrote, less what the template puts around every answer, such as an empty `<think>` block.
+
+        It has MEDIA after each number of tokens in `media_at`.
+        """
+        text = self._decode(ids, media_at)
         return "" if self._scaffold.startswith(text) else text.removeprefix(self._scaffold)
 
-    def _decode(self, ids: list[int]) -> str:
-        text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _decode(self, ids: list[int], media_at: Sequence[int] = ()) -> str:
+        def decode(count: int) -> str:
+            return self.tokenizer.decode(ids[:count], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+        # Decoding the stretches apart would lose the space that one starts with.
+        whole = decode(len(ids)).replace(MEDIA, "\ufffd")
+        cuts = [0, *(len(decode(count)) for count in media_at), len(whole)]
+        text = MEDIA.join(whole[start:end] for start, end in pairwise(cuts))
         return text.strip(" ") if self._pads_answers else text
 
     def render(self, sample: Sample) -> Rendering:
@@ -133,7 +143,7 @@ class ChatFormat:
         written = self._apply(stand_ins, sample.tools, False).count(_SAID)
         if marked.count(_ANSWER_END) != answers or written < len(messages):
             raise AnytuneError("the LM's chat template leaves out a message; it may not know that role")
-        if marked.count(MEDIA) != len(sample.media):
+        if marked.count(MEDIA) != len(sample.media) + len(sample.outputs):
             raise AnytuneError("the LM's chat template drops or repeats a media marker")
         if _MARK.sub("", marked) != self._apply(messages, sample.tools, False):
             raise AnytuneError("the LM's chat template rewrites a message, so its answers cannot be located")
@@ -180,7 +190,7 @@ def _control_tokens(tokenizer: Any, rendered: str) -> set[str]:
 
 
 def _plain(message: Message) -> dict[str, str]:
-    content = "".join(MEDIA if isinstance(part, Media) else part for part in message.parts)
+    content = "".join(part if isinstance(part, str) else MEDIA for part in message.parts)
     return {"role": message.role, "content": content}
 
 

@@ -10,6 +10,7 @@ from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.models.batch import Example, MediaSpan
 from anytune.models.encoders.base import Encoder, RawInput
+from anytune.models.outlets import Outlet
 from anytune.models.processor import Processor
 from anytune.models.protocol import RowReport
 from anytune.options import Modality
@@ -27,9 +28,12 @@ def features_of(spans: Sequence[MediaSpan], encoder: Encoder) -> list[Tensor]:
 
 
 def prepare_rows(
-    samples: Sequence[Sample], processor: Processor, encoders: Mapping[Modality, Encoder]
+    samples: Sequence[Sample],
+    processor: Processor,
+    encoders: Mapping[Modality, Encoder],
+    outlets: Mapping[Modality, Outlet],
 ) -> Iterator[RowReport]:
-    """Processes each row as training will, and fills the feature cache on the way."""
+    """Processes each row as training will, and fills the caches of features and targets on the way."""
     for start in range(0, len(samples), _ROWS_AT_ONCE):
         examples: list[Example] = []
         for sample in samples[start : start + _ROWS_AT_ONCE]:
@@ -39,7 +43,12 @@ def prepare_rows(
                 yield RowReport(sample.origin, problem=str(error))
                 continue
             absent = set(encoders) - {span.modality for span in example.media}
-            yield RowReport(sample.origin, cut=example.cut, skips=frozenset(f"projector.{m}" for m in absent))
+            unmade = set(outlets) - {span.modality for span in example.outputs}
+            skips = [f"projector.{m}" for m in absent] + [f"{part}.{m}" for m in unmade for part in ("signal", "head")]
+            yield RowReport(sample.origin, cut=example.cut, skips=frozenset(skips))
+        for outlet in outlets.values():
+            if outlet.decoder.site.caches:
+                outlet.targets([span for _, span in outlet.spans(examples)])
         for modality, cache in processor.caches.items():
             spans = [span for example in examples for span in example.media if span.modality == modality]
             misses = [span for span in spans if isinstance(span.content, RawInput)]
@@ -47,6 +56,8 @@ def prepare_rows(
                 cache.put(span.key, features)
     for cache in processor.caches.values():
         cache.flush()
+    for outlet in outlets.values():
+        outlet.decoder.rest()
 
 
 def calibration_features(

@@ -1,18 +1,21 @@
 """Drawing replies from the LM."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from anytune.errors import AnytuneError
-from anytune.models.chat import ChatFormat
+from anytune.models.blocks import BlockRules
+from anytune.models.chat import MEDIA, ChatFormat
 from anytune.models.layouts import Layout
 from anytune.models.pretrained import quiet_transformers
 from anytune.models.probe import context_length
-from anytune.models.protocol import Reply, TextListener
+from anytune.models.protocol import Draft, Reply, TextListener
+from anytune.models.signals import SignalIds
 from anytune.models.taps import editing_embeddings
 from anytune.options import Sampling
 
@@ -20,8 +23,9 @@ from anytune.options import Sampling
 class Generator:
     """Runs the LM's own `generate`, which knows its kind of cache."""
 
-    def __init__(self, lm: Any, chat: ChatFormat, pad_id: int) -> None:
-        self.lm, self.chat, self.pad_id = lm, chat, pad_id
+    def __init__(self, lm: Any, chat: ChatFormat, pad_id: int, signal_ids: SignalIds) -> None:
+        self.lm, self.chat, self.pad_id, self.signal_ids = lm, chat, pad_id, signal_ids
+        self._opens = {block[0]: modality for modality, block in signal_ids.blocks.items()}
         published = lm.generation_config.eos_token_id
         ends = [
             *chat.tokenizer.convert_tokens_to_ids(list(chat.end_tokens)),
@@ -39,7 +43,8 @@ class Generator:
         sampling: Sampling,
         lockstep: bool,
         listener: TextListener | None,
-    ) -> list[Reply]:
+    ) -> list[list[int]]:
+        """The ids of each reply, with the token that ended it."""
         width = layout.inputs["input_ids"].shape[1]
         room = context_length(self.lm) - width
         if room < 1:
@@ -53,7 +58,8 @@ class Generator:
             do_sample=samples,
             **(sampling.model_dump(include={"temperature", "top_p", "top_k"}) if samples else {}),
         )
-        stream = _Stream(lambda ids: self._reply(ids[width:]).text, listener) if listener else None
+        rules = BlockRules(self.signal_ids, self.stop_ids, sampling, width, config.max_new_tokens)
+        stream = _Stream(lambda ids: self.reply(ids[width:]).text, listener) if listener else None
         first_pass = True
 
         def splice_prompt(embeddings: Tensor) -> Tensor:
@@ -66,17 +72,29 @@ class Generator:
             rows = self.lm.generate(
                 **layout.inputs_on(self.lm.device),
                 generation_config=config,
+                logits_processor=LogitsProcessorList([rules] if self._opens else []),
                 stopping_criteria=StoppingCriteriaList([stream] if stream else []),
                 synced_gpus=lockstep,
             )
-        replies = [self._reply(row) for row in rows[:, width:].tolist()]
+        replies = [row[: _length_before(row, self.stop_ids) + 1] for row in rows[:, width:].tolist()]
         if stream:
-            stream.send(replies[0].text)
+            stream.send(self.reply(replies[0]).text)
         return replies
 
-    def _reply(self, ids: list[int]) -> Reply:
+    def reply(self, ids: list[int], drafts: Iterable[Draft] | None = None) -> Reply:
+        """`drafts` are for its blocks, in order. Without them it is good only for its text."""
         length = _length_before(ids, self.stop_ids)
-        return Reply(self.chat.answer_text(ids[:length]), "stop" if length < len(ids) else "length")
+        words: list[int] = []
+        blocks = []
+        for token in ids[:length]:
+            if token in self._opens:
+                blocks.append((len(words), SimpleNamespace(modality=self._opens[token])))
+            elif token < self.signal_ids.vocabulary or not self._opens:
+                words.append(token)
+        first, *rests = self.chat.answer_text(words, [count for count, _ in blocks]).split(MEDIA)
+        items = [item for _, item in blocks] if drafts is None else drafts
+        parts = [first, *(part for pair in zip(items, rests, strict=True) for part in pair)]
+        return Reply(tuple(part for part in parts if part != ""), "stop" if length < len(ids) else "length")
 
 
 def _length_before(ids: list[int], stop_ids: Collection[int]) -> int:

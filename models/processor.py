@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from anytune.data.sample import Media, Sample
+from anytune.data.sample import Media, Output, Sample
 from anytune.errors import AnytuneError
 from anytune.models.batch import IGNORE, Example, MediaSpan, TokenBatch
 from anytune.models.cache import FeatureCache
 from anytune.models.chat import ChatFormat, Rendering
 from anytune.models.encoders.base import Reader
 from anytune.models.fingerprint import content_digest
+from anytune.models.signals import SignalIds
+from anytune.models.targets import TargetReader
 from anytune.models.tokenizing import ChatTokenizer
 from anytune.options import Modality
 
@@ -25,17 +27,21 @@ class Processor:
     max_length: int
     pack_limit: int | None
     filler_id: int  # stands under each media token until its embedding is replaced
+    signal_ids: SignalIds
+    target_readers: Mapping[Modality, TargetReader]
 
     def __post_init__(self) -> None:
         self._tokenize = ChatTokenizer(self.chat)
 
     def __call__(self, samples: Sequence[Sample]) -> TokenBatch:
-        return TokenBatch(tuple(self.example(sample) for sample in samples), self.pack_limit)
+        terms = [f"align.{modality}" for modality in self.target_readers]
+        terms += [f"denoise.{modality}" for modality, reader in self.target_readers.items() if reader.denoises]
+        return TokenBatch(tuple(self.example(sample) for sample in samples), self.pack_limit, tuple(terms))
 
     def example(self, sample: Sample) -> Example:
         """A row to train on. It ends at its last label, so no cut falls inside media, and no token is wasted."""
         with _named_errors(sample):
-            ids, labelled, media = self._expand(sample, self.chat.render(sample))
+            ids, labelled, media, blocks = self._expand(sample, self.chat.render(sample))
             positions = [position for position in range(1, len(ids)) if labelled[position]]
             if not positions:
                 raise AnytuneError("the tokenizer gives no tokens for its answers")
@@ -45,15 +51,16 @@ class Processor:
                     f"max_length {self.max_length} leaves it no label, as its first answer starts at token "
                     f"{positions[0] + 1}; raise max_length or shorten the row"
                 )
-        end = kept[-1]
+            end = kept[-1]
+            outputs = tuple(self.target_readers[item.modality](item, start) for item, start in blocks if start < end)
         targets = [ids[position] if labelled[position] else IGNORE for position in range(1, end + 1)]
         spans = tuple(span for span in media if span.start < end)
-        return Example(ids[:end], targets, spans, kept != positions, sample.origin)
+        return Example(ids[:end], targets, spans, kept != positions, sample.origin, outputs)
 
     def prompt(self, sample: Sample) -> Example:
         """A conversation to continue. It is never cut."""
         with _named_errors(sample):
-            ids, _, media = self._expand(sample, self.chat.render_prompt(sample))
+            ids, _, media, _ = self._expand(sample, self.chat.render_prompt(sample))
         return Example(ids, [IGNORE] * len(ids), tuple(media))
 
     def media_span(self, item: Media, start: int) -> MediaSpan:
@@ -67,17 +74,32 @@ class Processor:
         content = self.readers[item.modality](item.path) if features is None else features
         return MediaSpan(item.modality, start, content, key)
 
-    def _expand(self, sample: Sample, rendering: Rendering) -> tuple[list[int], list[bool], list[MediaSpan]]:
+    def _expand(
+        self, sample: Sample, rendering: Rendering
+    ) -> tuple[list[int], list[bool], list[MediaSpan], list[tuple[Output, int]]]:
         ids: list[int] = []
         labelled: list[bool] = []
         spans: list[MediaSpan] = []
-        items = iter(sample.media)
+        blocks: list[tuple[Output, int]] = []
+        items = (part for message in sample.messages for part in message.parts if not isinstance(part, str))
         for token in self._tokenize(rendering):
-            if token.id is None:
-                spans.append(self.media_span(next(items), len(ids)))
-            ids += [self.filler_id] * spans[-1].tokens if token.id is None else [token.id]
-            labelled += [token.labelled] * (len(ids) - len(labelled))
-        return ids, labelled, spans
+            if token.id is not None:
+                ids.append(token.id)
+                labelled.append(token.labelled)
+            elif isinstance(item := next(items), Media):
+                spans.append(self.media_span(item, len(ids)))
+                ids += [self.filler_id] * spans[-1].tokens
+            elif item.modality in self.signal_ids.blocks:
+                blocks.append((item, len(ids)))
+                ids += self.signal_ids.blocks[item.modality]
+                labelled.append(True)  # the first token alone, as the rest are forced
+            else:
+                raise AnytuneError(
+                    f"it answers with {item.modality}, but the model has no decoders.{item.modality}, "
+                    "which needs stage 2 or 3"
+                )
+            labelled += [False] * (len(ids) - len(labelled))
+        return ids, labelled, spans, blocks
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from torch import Tensor, nn
 
+from anytune.data.generated import GeneratedMedia
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
-from anytune.options import Recipe, Sampling
+from anytune.options import Modality, Recipe, Sampling
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,13 @@ class Component:
     name: str
     kind: str
     modules: Sequence[nn.Module]
-    """Where components nest, as LoRA does in the LM, a tensor belongs to the innermost one."""
+    """Where components nest, as LoRA does in the LM, a tensor belongs to the innermost one. A decoder has none."""
     source: str | None = None
     """Where its weights are published. Without a source, they go in the delta."""
     identity: Mapping[str, Any] = field(default_factory=dict)
     """Fingerprints and settings that a delta depends on, though the shapes of its tensors do not show them."""
     starts_neutral: bool = False
-    """It changes no output until it is trained, so a checkpoint from an earlier stage may lack it."""
+    """It changes no output, or next to none, until it is trained, so a checkpoint from an earlier stage may lack it."""
     replicated: bool = False
     """Frozen, and whole on every rank even under ZeRO-3, so each rank may call it as often as its own data needs.
 
@@ -80,10 +81,28 @@ class RowReport:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """A media item that the model has asked for, before any decoder has run."""
+
+    modality: Modality
+    render: Callable[[Sampling, int | None], GeneratedMedia]
+    """Takes the settings and a seed."""
+
+
+@dataclass(frozen=True)
 class Reply:
-    text: str
+    parts: tuple[Any, ...]
+    """Text and media in order. A model gives each item as a `Draft`, and the agent makes it `GeneratedMedia`."""
     finish_reason: Literal["stop", "length"]
-    media: tuple[Any, ...] = ()
+
+    @property
+    def text(self) -> str:
+        """With a marker, such as <image>, for each item."""
+        return "".join(part if isinstance(part, str) else f"<{part.modality}>" for part in self.parts)
+
+    @property
+    def media(self) -> tuple[Any, ...]:
+        return tuple(part for part in self.parts if not isinstance(part, str))
 
 
 TextListener = Callable[[str], bool]
@@ -99,6 +118,10 @@ class TunableModel(nn.Module, ABC):
 
     processor: Callable[[Sequence[Sample]], Batch]
     recipe: Recipe | None = None
+    makes: Collection[Modality] = ()
+    """The modalities that it can answer with."""
+    noise_seed: int = 0
+    """Set for each update, alike on all ranks, for noise that must not depend on how the batch is split."""
 
     @abstractmethod
     def forward(self, batch: Any) -> StepOutput: ...

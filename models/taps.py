@@ -4,7 +4,7 @@ Passing `inputs_embeds` and calling the head ourselves would skip what some fami
 such as scaling embeddings and capping logits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,13 @@ def editing_embeddings(lm: Any, edit: Callable[[Tensor], Tensor]) -> Iterator[No
 
 
 def logits_at(lm: Any, layout: Layout, slots: Tensor, edit: Callable[[Tensor], Tensor]) -> Tensor:
-    """slots x vocabulary. The head never sees the other positions."""
+    return run_lm(lm, layout, slots, edit, with_states=False)[0]
+
+
+def run_lm(
+    lm: Any, layout: Layout, slots: Tensor, edit: Callable[[Tensor], Tensor], with_states: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Logits as slots x vocabulary, and each layer's hidden states. The head never sees the other positions."""
     slots = slots.to(lm.device)
     selected = False
 
@@ -32,5 +38,5 @@ def logits_at(lm: Any, layout: Layout, slots: Tensor, edit: Callable[[Tensor], T
 
     head = lm.get_output_embeddings() or nn.Identity()
     with editing_embeddings(lm, edit), head.register_forward_pre_hook(select, prepend=True):
-        logits = lm(**layout.inputs_on(lm.device), use_cache=False).logits
-    return logits[0] if selected else logits.flatten(0, 1)[slots]
+        output = lm(**layout.inputs_on(lm.device), use_cache=False, output_hidden_states=with_states)
+    return output.logits[0] if selected else output.logits.flatten(0, 1)[slots], output.hidden_states or ()

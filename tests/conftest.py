@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from anytune import DeepSpeedAgent, build_model
-from tests.files import chat, mixed_rows, write_rows
+from tests.files import answering_rows, chat, mixed_rows, write_library, write_rows
 from tests.tiny import Zoo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -42,6 +42,31 @@ def model_args(zoo):
         "encoders": {"image": zoo["dinov2"], "audio": zoo["whisper"], "video": zoo["vit"]},
         "whisper_window": "clip",
         "video_frames": 2,
+        "lora_r": 3,
+        "precision": "fp32",
+    }
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    return write_library(tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture(scope="session")
+def answers(library):
+    return answering_rows(library.parent)
+
+
+@pytest.fixture(scope="session")
+def maker_args(zoo, library):
+    """A model that sees, and answers with all three modalities."""
+    return {
+        "llm": zoo["llama"],
+        "encoders": {"image": zoo["dinov2"]},
+        "decoders": {"image": zoo["sd"], "audio": str(library), "video": str(library)},
+        "retrieval_encoder": zoo["sentences"],
+        "signal_tokens": {"image": 3, "video": 1},
+        "output_head": "linear",
         "lora_r": 3,
         "precision": "fp32",
     }

@@ -47,7 +47,10 @@ def chat(*turns, **media):
     """A row whose turns alternate between the user and the assistant."""
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]
-    return {"messages": messages, **{key: [str(path) for path in paths] for key, paths in media.items()}}
+    return {
+        "messages": messages,
+        **{key: [item if isinstance(item, dict) else str(item) for item in paths] for key, paths in media.items()},
+    }
 
 
 def write_rows(path, rows):
@@ -69,4 +72,40 @@ def mixed_rows(folder):
         chat("<audio><video> or <image>?", "three", images=images[:1], audios=audios[:1], videos=videos[1:]),
         chat("Say hello to the world!", "Grüße aus Köln"),
         chat("one two", "three four five six seven"),
+    ]
+
+
+def write_library(folder):
+    """Caption pairs: two of each modality, and a second file for one caption."""
+    files = {
+        "image": {"red.png": "a red square", "blue.png": "a blue square"},
+        "audio": {"low.wav": "a low tone", "high.wav": "a high tone", "higher.wav": "a high tone"},
+        "video": {"left.mkv": "going left", "right.mkv": "going right"},
+    }
+    for index, name in enumerate(files["image"]):
+        write_image(folder / name, index)
+    for index, name in enumerate(files["audio"], 1):
+        write_wav(folder / name, tone(300 * index, 0.2))
+    for index, name in enumerate(files["video"]):
+        write_video(folder / name, range(90 * index, 250, 30))
+    pairs = [{modality: name, "caption": text} for modality, named in files.items() for name, text in named.items()]
+    return write_rows(folder / "library.jsonl", pairs)
+
+
+def answering_rows(folder):
+    """Eight rows on that library. All but the last two answer with media."""
+    red, blue = ({"path": str(folder / f"{name}.png"), "caption": f"a {name} square"} for name in ("red", "blue"))
+    low, high = {"caption": "a low tone"}, folder / "high.wav"
+    left, right = {"caption": "going left"}, folder / "right.mkv"
+    return [
+        chat("red", "<image>", images=[red]),
+        chat("<image> and blue", "blue <image>", images=[red["path"], blue]),
+        chat("low", "<audio>", audios=[low]),
+        chat("Say hello", "hello", "high", "one <audio> two <audio>", audios=[high, low]),
+        chat("left", "<video> left", videos=[left]),
+        chat(
+            "three", "<video><image> and <audio>", videos=[right], images=[{"caption": "a blue square"}], audios=[high]
+        ),
+        chat("Say hello to the world!", "hello"),
+        chat("<image> What do you see?", "red", images=[red["path"]]),
     ]

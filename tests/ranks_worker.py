@@ -45,6 +45,17 @@ def fit(args, rows, out):
     return {}
 
 
+def answer(args, rows, out):
+    """Trains, validates by generation, and then answers with media on one rank and without on the other."""
+    agent = make({**args, "save_path": out})
+    agent.fit()
+    wishes = [{"force": "image", "max_new_tokens": 5}, {"forbid": ["image", "audio", "video"], "max_new_tokens": 2}]
+    own = [dist.get_rank()] if dist.get_world_size() > 1 else [0, 1]
+    replies = {index: agent.predict("red", steps=1, seed=0, **wishes[index]) for index in own}
+    pixels = [item.data.getpixel((0, 0)) for reply in replies.values() for item in reply.media if item.rate is None]
+    return {"replies": {index: reply.text for index, reply in replies.items()}, "pixels": pixels}
+
+
 def carry_on(args, rows, out):
     """Loads into a live engine, whose optimizer must take the loaded weights for its own."""
     agent = make({**args, "total_steps": 2, "init_from": None})

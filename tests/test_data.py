@@ -72,7 +72,7 @@ BAD_LINES = {
     json.dumps(chat("a")): "no assistant message",
     json.dumps(chat("a", " ")): "empty answer",
     json.dumps(chat("a", float("nan"))): "should be a string",
-    json.dumps(chat("a", "<image>", images=["a.png"])): "answers only in text",
+    json.dumps(chat("a", "<image>", images=[{}])): "should have a path, a caption or an embedding",
     json.dumps(chat("<image><image>", "b", images=["a.png"])): "2 <image> markers but 'images' lists 1 file",
     json.dumps(chat("<image>", "b", images=["gone.png"])): "no such file",
     json.dumps(chat("a", "b", image=["a.png"])): "did you mean 'images'",

@@ -45,7 +45,7 @@ def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
         ("train --lr fast", "lr should be a valid number (got 'fast')"),
         ("train --lr nan", "lr should be a finite number"),
         ("train --batch_size 0", "batch_size should be greater than 0"),
-        ("train --stage 2", "stage should be 1 (projectors) or 3"),
+        ("train --stage 4", "stage should be 1 (projectors), 2"),
         ("train --projector conv", "should be 'mlp' or 'linear'"),
         ("train --llm a", "missing --data, --save_path"),
         ("train --config nowhere.yaml", "cannot read nowhere.yaml"),

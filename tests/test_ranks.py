@@ -9,7 +9,7 @@ import torch
 from tests.files import chat, write_rows
 from tests.launch import run, torchrun
 from tests.ranks_worker import run_scenarios
-from tests.runs import metrics, preset_file, weights
+from tests.runs import curve, metrics, preset_file, weights
 
 pytestmark = [
     pytest.mark.timeout(600),
@@ -22,7 +22,7 @@ VARIANTS = {"stage1": {"stage": 1}, "untied": {"llm": "qwen3"}, "padded": {"llm"
 
 
 @pytest.fixture(scope="module")
-def runs(model_args, zoo, rows, data, tmp_path_factory):
+def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     presets = {name: {"ds_config_path": preset_file(name, root)} for name in PRESETS}
 
@@ -37,7 +37,11 @@ def runs(model_args, zoo, rows, data, tmp_path_factory):
     broken.write_text("not a picture")
     bad_data = write_rows(root / "bad.jsonl", [rows[0], chat("<image>", "one", images=[broken])])
 
+    making = {**base, **maker_args, "output_head": "transformer", "denoise_weight": 0.5, "lr": 1e-4, "val_replies": 3}
+    making |= dict.fromkeys(["data", "val_data"], str(write_rows(root / "answers.jsonl", answers))) | {"batch_size": 3}
+
     one = {
+        "answer": ("answer", making | presets["zero0"]),
         "by_hand": ("train_by_hand", base | presets["zero0"]),
         "fit": ("fit", whole_run | presets["zero0"]),
         "odd": ("train_by_hand", odd | presets["zero0"]),
@@ -49,6 +53,7 @@ def runs(model_args, zoo, rows, data, tmp_path_factory):
         two |= {f"{name}-{split}": ("train_by_hand", base | preset | SPLITS[split]) for split in SPLITS}
     for name in STAGES:
         two[f"{name}-fit"] = ("fit", whole_run | presets[name] | {"cache_dir": str(root / name)})
+        two[f"{name}-answer"] = ("answer", making | presets[name])
         two[f"{name}-carry_on"] = ("carry_on", later | presets[name])
         two[f"{name}-bf16"] = ("carry_on", later | presets[name] | {"precision": "bf16"})
     for name in ("zero2", "zero3"):
@@ -92,6 +97,15 @@ def test_other_models_too(runs, preset, variant):
 def test_fit_with_uneven_shares_and_a_rank_left_without_rows(runs, preset):
     assert_same_run(runs.two / f"{preset}-fit", runs.one / "fit")
     assert len(list((runs.two / f"{preset}-fit" / "log").glob("events.*"))) == 1
+
+
+@pytest.mark.parametrize("preset", STAGES)
+def test_ranks_that_answer_with_different_media_train_validate_and_predict_as_one_does(runs, preset):
+    folder, expected = runs.two / f"{preset}-answer", result(runs.one / "answer")
+    assert_same_run(folder, runs.one / "answer")
+    assert curve(folder)[-1] == pytest.approx(curve(runs.one / "answer")[-1], rel=1e-4)
+    assert result(folder)["replies"] | result(folder, 1)["replies"] == expected["replies"]
+    assert result(folder)["pixels"][0] == pytest.approx(expected["pixels"][0], abs=1)
 
 
 @pytest.mark.parametrize("preset", STAGES)

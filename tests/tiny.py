@@ -6,6 +6,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.tiny_decoders import DECODERS
+
 CORPUS = [
     "user assistant system model User Assistant System You are a helpful assistant.",
     "Which digit is this? What do you see and hear? Describe it. Say hello to the world!",
@@ -150,7 +152,8 @@ class Zoo:
         if not folder.exists():
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                for part in ENCODERS[name]() if name in ENCODERS else _language_model(name):
+                makers = ENCODERS | DECODERS
+                for part in makers[name]() if name in makers else _language_model(name):
                     part.save_pretrained(folder)
         return str(folder)
 

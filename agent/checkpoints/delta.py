@@ -47,9 +47,12 @@ class Delta:
         }
 
     def uncalibrated(self) -> set[str]:
-        """The components with buffers that no checkpoint has set."""
-        unset = [entry for name, entry in self.entries().items() if name not in self.loaded]
-        return {entry.component.name for entry in unset if not entry.is_parameter}
+        """The components with buffers that are about to train for the first time."""
+        trained = {name for stage in self.stages for name in stage.trained}
+        entries = self.entries()
+        training = {entry.component.name for entry in entries.values() if entry.tensor.requires_grad}
+        buffers = {name: entry.component.name for name, entry in entries.items() if not entry.is_parameter}
+        return {owner for name, owner in buffers.items() if name not in self.loaded or owner not in trained} & training
 
     def snapshot(self, step: int) -> Snapshot | None:
         """Every rank must call this, and rank 0 gets the result."""

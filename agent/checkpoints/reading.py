@@ -89,6 +89,8 @@ def find_checkpoint(location: str | os.PathLike[str] | Place) -> Checkpoint:
     place = location if isinstance(location, Place) else Place.of(location)
     with explained(f"cannot read the checkpoint {place}"):
         if place.name in (LAST, BEST) and (name := place.pointee()):
+            if re.fullmatch(rf"stage-\d+/{LAST}", name):
+                return find_checkpoint(place.parent / name)
             return Checkpoint(place.parent / name)
         if place.is_file():
             raise AnytuneError(f"{place} is a file; give the checkpoint's folder")

@@ -7,6 +7,7 @@ from anytune.agent.hooks.base import EVENTS, Hook, Requests
 from anytune.agent.hooks.checkpointing import Checkpointing
 from anytune.agent.hooks.hub import HubPush
 from anytune.agent.hooks.memory import CacheRelease
+from anytune.agent.hooks.replies import MediaReplies
 from anytune.agent.hooks.reporting import Logging, WeightsAndBiases
 from anytune.agent.hooks.validation import BestResult, Validation
 from anytune.agent.training import Training
@@ -58,8 +59,10 @@ def assemble_hooks(training: Training, own: Sequence[Hook], requests: Requests) 
     best = None
     if options.val_data:
         hooks.append(Validation(training))
+        if training.model.makes and options.val_replies:
+            hooks.append(MediaReplies(training))
     if options.val_data or options.best_metric or options.early_stopping_patience:
-        hooks.append(best := BestResult(training, own))
+        hooks.append(best := BestResult(training, [*hooks, *own]))
     if options.wandb_project:
         hooks.append(WeightsAndBiases(training))
     if options.save_path:

@@ -1,0 +1,44 @@
+"""Drawing replies in batches, and decoding their media."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import count, repeat
+
+from anytune.agent.failures import failing_together
+from anytune.agent.model_use import ModelUse
+from anytune.agent.randomness import undisturbed
+from anytune.agent.ranks import Ranks
+from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
+from anytune.models.protocol import Reply, TextListener, TunableModel
+from anytune.options import Sampling
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: TunableModel
+    ranks: Ranks
+    using_model: ModelUse
+    lockstep: bool = False
+    """Whether the weights are spread over ranks, which must then all call the model together."""
+
+    def drafts(
+        self, samples: Sequence[Sample], sampling: Sampling, batch_size: int, listener: TextListener | None = None
+    ) -> list[Reply]:
+        replies: list[Reply] = []
+        # A seed must not disturb the random state that training goes on with.
+        seeded = nullcontext() if sampling.seed is None else undisturbed(self.ranks.device, sampling.seed)
+        with failing_together() if self.lockstep else nullcontext(), self.using_model(training=False), seeded:
+            if self.lockstep and len(self.ranks.table([len(samples), batch_size]).unique(dim=0)) > 1:
+                raise AnytuneError("under ZeRO-3, every rank must pass predict the same number of prompts")
+            for start in range(0, len(samples), batch_size):
+                replies += self.model.generate(samples[start : start + batch_size], sampling, self.lockstep, listener)
+        return replies
+
+    def decoded(self, reply: Reply, sampling: Sampling) -> Reply:
+        """A reply's first item gets the caller's seed, and each later one the next number."""
+        seeds = repeat(None) if sampling.seed is None else count(sampling.seed)
+        with self.using_model(training=False):
+            parts = [part if isinstance(part, str) else part.render(sampling, next(seeds)) for part in reply.parts]
+        return replace(reply, parts=tuple(parts))

@@ -1,0 +1,1 @@
+"""Frozen decoders, which turn a conditioning into media."""

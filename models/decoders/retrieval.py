@@ -1,0 +1,81 @@
+"""Answering with the nearest item of a captioned library."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoModel, AutoTokenizer
+from transformers.utils import cached_file
+
+from anytune.data.generated import GeneratedMedia
+from anytune.data.library import Library
+from anytune.errors import AnytuneError
+from anytune.models.decoders.base import Decoder, Site
+from anytune.models.fingerprint import weights_fingerprint
+from anytune.models.pretrained import load
+from anytune.options import Sampling
+
+
+class SentenceEncoder:
+    """One of these serves every library of a model."""
+
+    def __init__(self, source: str, site: Site) -> None:
+        self.source, self._site = source, site
+
+    def fingerprint(self) -> str:
+        with suppress(AnytuneError):
+            return weights_fingerprint(self.source, self._site.cache_dir)
+        _ = self._parts  # downloads it
+        return weights_fingerprint(self.source, self._site.cache_dir)
+
+    @cached_property
+    def _parts(self) -> tuple[Any, Any, bool]:
+        model = load(AutoModel, self.source, "retrieval encoder", dtype=torch.float32).requires_grad_(False).eval()
+        uses_first_token = False
+        with suppress(OSError):  # sentence-transformers keeps a model's pooling here
+            pooling = json.loads(Path(cached_file(self.source, "1_Pooling/config.json")).read_text())
+            uses_first_token = bool(pooling.get("pooling_mode_cls_token")) or pooling.get("pooling_mode") == "cls"
+        return load(AutoTokenizer, self.source, "retrieval tokenizer"), model.to(self._site.device), uses_first_token
+
+    def __call__(self, captions: list[str]) -> Tensor:
+        tokenizer, model, uses_first_token = self._parts
+        limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+        inputs = tokenizer(captions, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        states = model(**inputs.to(model.device)).last_hidden_state
+        pooled = states[:, 0] if uses_first_token else (states * inputs["attention_mask"][..., None]).sum(dim=1)
+        return F.normalize(pooled, dim=1)
+
+
+class Retrieval(Decoder):
+    def __init__(self, library: Library, encoder: SentenceEncoder, site: Site, known: Mapping[str, Any] | None) -> None:
+        self.library, self._encoder = library, encoder
+        if known is None:
+            _ = library.files  # a bad library should show before training
+        super().__init__(library.modality, str(library.path), site, known)
+
+    def fingerprint(self) -> str:
+        return self._encoder.fingerprint()
+
+    def settings(self) -> Any:
+        return "retrieval"
+
+    def encode(self, captions: list[str]) -> dict[str, Tensor]:
+        return {"embedding": self._encoder(captions)}
+
+    @cached_property
+    def _index(self) -> tuple[list[str], Tensor]:
+        vectors = self.embed(captions := list(self.library.files))
+        self.rest()
+        return captions, vectors
+
+    def decode(self, conditioning: Tensor, sampling: Sampling, seed: int | None) -> GeneratedMedia:
+        captions, vectors = self._index
+        caption = captions[int((vectors @ conditioning.cpu()).argmax())]
+        files = self.library.files[caption]
+        return GeneratedMedia.retrieved(self.modality, files[(seed or 0) % len(files)], caption)

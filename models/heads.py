@@ -1,0 +1,101 @@
+"""Output heads: from the hidden states of a block of signal tokens to a decoder's conditioning."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from anytune.models.decoders.base import Shapes, sizes_of
+
+_QUERY_WIDTH, _QUERY_LAYERS, _HEAD_WIDTH = 256, 2, 64
+
+
+class OutputHead(nn.Module):
+    """Predicts how a conditioning differs from the mean of the training targets, in units of their spread.
+
+    Text embeddings are mostly what all captions share. Without that part, the loss is 1 for a head that knows nothing
+    and 0 for a perfect one, whatever the decoder.
+    """
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, kind: str, tokens: int, width: int, shapes: Shapes) -> None:
+        super().__init__()
+        self.sizes = sizes_of(shapes)
+        self.register_buffer("mean", torch.zeros(sum(self.sizes)))
+        self.register_buffer("spread", torch.ones(len(self.sizes)))
+        grids = [(math.prod(shape[:-1]), shape[-1]) for shape in shapes.values()]  # positions x width
+        self.layers = (_LinearMap if kind == "linear" else _QueryTransformer)(tokens, width, grids)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """From items x tokens x width to items x conditioning."""
+        parts = self.layers(states.to(next(self.parameters()).dtype))
+        return self.mean + torch.cat([s * p.flatten(1).float() for s, p in zip(self.spread, parts, strict=True)], dim=1)
+
+    def distance(self, predicted: Tensor, targets: Tensor) -> Tensor:
+        """The sum over items of the standardised mean squared error, in which each part counts alike."""
+        errors = (predicted - targets).square().split(self.sizes, dim=1)
+        return (torch.stack([error.mean(dim=1).sum() for error in errors]) / self.spread.square()).mean()
+
+    def calibrate(self, targets: Tensor) -> None:
+        if not len(targets):
+            return
+        self.mean.copy_(mean := targets.mean(dim=0))
+        for index, (own, centre) in enumerate(zip(targets.split(self.sizes, 1), mean.split(self.sizes), strict=True)):
+            # Targets that are all alike have no spread, and must not make the loss blow up.
+            self.spread[index] = max((own - centre).square().mean().sqrt(), 0.05 * own.square().mean().sqrt(), 1e-6)
+
+
+class _LinearMap(nn.Module):
+    """Each position is a mix of the projected tokens. One full matrix would have billions of weights for a video."""
+
+    def __init__(self, tokens: int, width: int, grids: list[tuple[int, int]]) -> None:
+        super().__init__()
+        self.tokens = tokens
+        self.projections = nn.ModuleList(nn.Linear(tokens * width, min(tokens, rows) * out) for rows, out in grids)
+        self.mixes = nn.ModuleList(nn.Linear(min(tokens, rows), rows, bias=False) for rows, _ in grids)
+        self.widths = [out for _, out in grids]
+
+    def forward(self, states: Tensor) -> list[Tensor]:
+        flat = states.flatten(1) / math.sqrt(self.tokens)
+        layers = zip(self.projections, self.mixes, self.widths, strict=True)
+        return [mix(project(flat).unflatten(1, (out, -1))).transpose(1, 2) for project, mix, out in layers]
+
+
+class _QueryTransformer(nn.Module):
+    """A learnt query for each position of the conditioning, which attends to the signal tokens and to the others."""
+
+    def __init__(self, tokens: int, width: int, grids: list[tuple[int, int]]) -> None:
+        super().__init__()
+        self.rows = [rows for rows, _ in grids]
+        self.entry = nn.Linear(width, _QUERY_WIDTH)
+        self.positions = nn.Parameter(0.5 * torch.randn(tokens + sum(self.rows), _QUERY_WIDTH))
+        self.blocks = nn.ModuleList(_Block() for _ in range(_QUERY_LAYERS))
+        self.norm = nn.LayerNorm(_QUERY_WIDTH)
+        self.exits = nn.ModuleList(nn.Linear(_QUERY_WIDTH, out) for _, out in grids)
+
+    def forward(self, states: Tensor) -> list[Tensor]:
+        stream = F.pad(self.entry(states), (0, 0, 0, sum(self.rows))) + self.positions
+        for block in self.blocks:
+            stream = block(stream)
+        queries = self.norm(stream[:, states.shape[1] :]).split(self.rows, dim=1)
+        return [leave(part) for leave, part in zip(self.exits, queries, strict=True)]
+
+
+class _Block(nn.Module):
+    # torch's own layers read their children's weights without calling them, which ZeRO-3 cannot follow.
+    def __init__(self) -> None:
+        super().__init__()
+        width = _QUERY_WIDTH
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.join = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, stream: Tensor) -> Tensor:
+        query, key, value = self.attend(stream).unflatten(2, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        stream = stream + self.join(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return stream + self.mlp(stream)
