@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint check-install
+.PHONY: install demo any-to-any test lint check-install
 
 install: $(INSTALLED)
 
