@@ -23,11 +23,11 @@ from anytune.agent.model_use import ModelUse
 from anytune.agent.optimization import OwnOptimizer, OwnScheduler, own_optimizer, peak_lr
 from anytune.agent.plan import RunPlan, plan_run
 from anytune.agent.prediction import Predictor
-from anytune.agent.prompts import Prompt, read_prompts, streamed
+from anytune.agent.prompts import Prompt, read_prompts
 from anytune.agent.ranks import Ranks, find_device
 from anytune.agent.training import Training
 from anytune.errors import AnytuneError
-from anytune.models.protocol import Batch, Reply, TextListener, TunableModel
+from anytune.models.protocol import Batch, Reply, TunableModel
 from anytune.options import MODALITIES, Precision, Sampling
 from anytune.place import Place
 
@@ -67,14 +67,15 @@ class DeepSpeedAgent:
         llm: PathLike | None = None,
         encoders: Mapping[str, PathLike] | None = None,
         decoders: Mapping[str, PathLike] | None = None,
+        retrieval_encoder: PathLike | None = None,
         precision: Precision | None = None,
         strict: bool = True,
     ) -> Self:
-        """An agent for prediction, with no engine. `llm`, `encoders` and `decoders` say where those have moved to."""
+        """An agent for prediction, with no engine. The first four keywords say where base models have moved to."""
         checkpoint = find_checkpoint(path)
         agent = cls.__new__(cls)
         overrides = {"llm": llm, "encoders": encoders, "decoders": decoders, "precision": precision}
-        agent._attach(rebuild_model(checkpoint, overrides), None)
+        agent._attach(rebuild_model(checkpoint, overrides | {"retrieval_encoder": retrieval_encoder}, strict), None)
         agent._delta.load(checkpoint, strict, untouched=True)
         agent._step = checkpoint.manifest.step
         return agent
@@ -172,15 +173,10 @@ class DeepSpeedAgent:
         if not isinstance(batch_size, int) or batch_size < 1:
             raise AnytuneError(f"batch_size should be a positive whole number (got {batch_size!r})")
         predictor = self._predictor
-
-        def answer(listener: TextListener | None = None) -> list[Reply]:
-            return [
-                predictor.decoded(one, sampling) for one in predictor.drafts(samples, sampling, batch_size, listener)
-            ]
-
         if stream:
-            return streamed(lambda listener: answer(listener)[0].media)
-        return answer() if is_batch else answer()[0]
+            return predictor.stream(samples[0], sampling)
+        replies = [predictor.decoded(reply, sampling) for reply in predictor.drafts(samples, sampling, batch_size)]
+        return replies if is_batch else replies[0]
 
     def _guard(self) -> AbstractContextManager[None]:
         return failing_together() if self._live else nullcontext()

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anytune.agent.arguments import Arguments, resolve_options
 from anytune.agent.checkpoints.reading import Checkpoint
 from anytune.agent.ds_config import choose_precision
@@ -21,7 +23,7 @@ def build_model(args: Arguments) -> TunableModel:
     return _build(resolve_options(args), None, {})
 
 
-def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> TunableModel:
+def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any], strict: bool) -> TunableModel:
     """A checkpoint's model, with its own tokenizer, before its delta is loaded."""
     manifest = checkpoint.manifest
     if manifest.recipe is None:
@@ -29,8 +31,14 @@ def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Tunab
     folder = checkpoint.fetch(checkpoint.model_files)
     if not (folder / "tokenizer.json").is_file():
         raise AnytuneError(f"the checkpoint lacks its tokenizer: {checkpoint.place / 'tokenizer.json'}")
-    known = {name: record.identity for name, record in manifest.components.items()}
-    model = _build(TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False})), folder, known)
+    options = TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False}))
+    for modality in sorted(options.decoders.keys() - manifest.recipe.get("decoders", {}).keys()):
+        raise AnytuneError(
+            f"{checkpoint} was not trained to answer with {modality}, so it takes no decoders.{modality}"
+        )
+    # A decoder checks itself against these when it is first used. Without them it is compared now, like the rest.
+    known = {name: record.identity for name, record in manifest.components.items() if strict}
+    model = _build(options, folder, known)
     for name, entry in take_inventory(model).items():
         if entry.is_parameter:
             entry.tensor.requires_grad_(name in manifest.tensors and manifest.tensors[name].trainable)
@@ -40,7 +48,18 @@ def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Tunab
 def _build(options: TrainOptions, tokenizer_folder: Path | None, known: Mapping[str, Any]) -> TunableModel:
     if options.llm is None:
         raise AnytuneError("no language model is given; set llm to a hub name or a folder")
-    precision = choose_precision(read_ds_config(options.ds_config_path), options, find_hardware())
+    dtype = _dtype(options)
     from anytune.models.build import assemble
 
-    return assemble(options, find_device(), DTYPES[precision], tokenizer_folder, known)
+    return assemble(options, find_device(), dtype, tokenizer_folder, known)
+
+
+def check_decoders(options: TrainOptions) -> None:
+    """As building the model would, without its LM."""
+    from anytune.models import build
+
+    build.check_decoders(options, find_device(), _dtype(options))
+
+
+def _dtype(options: TrainOptions) -> torch.dtype:
+    return DTYPES[choose_precision(read_ds_config(options.ds_config_path), options, find_hardware())]

@@ -10,7 +10,7 @@ from anytune.agent.checkpoints.lock import refuse_if_locked
 from anytune.agent.checkpoints.manifest import LAST
 from anytune.agent.checkpoints.reading import holds_checkpoint, step_folders
 from anytune.agent.checkpoints.run_folder import RunFolder
-from anytune.agent.factory import build_model
+from anytune.agent.factory import build_model, check_decoders
 from anytune.agent.failures import failing_together
 from anytune.agent.hooks.assembly import configured_hooks
 from anytune.agent.plan import plan_run
@@ -44,7 +44,7 @@ def train_stages(stages: list[dict[str, Any]]) -> None:
         root = Place.of(stages[0]["save_path"]).parent
         ranks.on_first(lambda: _refuse_a_single_runs_folder(root))
         for number, values in enumerate(stages[first:], first + 1):
-            _check_ahead(number, values)
+            _check_ahead(number, values, stages[: number - 1])
     for number, values in enumerate(stages[first:], first + 1):
         log.info(f"stage {number} of {len(stages)}")
         with failing_together():
@@ -54,14 +54,18 @@ def train_stages(stages: list[dict[str, Any]]) -> None:
         gc.collect()
 
 
-def _check_ahead(number: int, values: dict[str, Any]) -> None:
-    """A mistake in the last stage's options or rows should not wait for the others to train."""
+def _check_ahead(number: int, values: dict[str, Any], earlier: list[dict[str, Any]]) -> None:
+    """A mistake in the last stage's options, rows or decoders should not wait for the others to train."""
     try:
         options = resolve_options(values | {"init_from": None, "resume": None})
         if not options.data:
             raise AnytuneError("data is missing")
+        if earlier and options.init_strict and not earlier[0].get("init_from"):
+            for modality in sorted(options.encoders.keys() - {m for one in earlier for m in one.get("encoders", ())}):
+                raise AnytuneError(f"encoders.{modality} is new in this entry; name it outside the list")
         plan_run(options)
         configured_hooks(options)
+        check_decoders(options)
     except AnytuneError as error:
         raise AnytuneError(f"stages, entry {number}: {error}") from error
 

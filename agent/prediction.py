@@ -1,9 +1,13 @@
-"""Drawing replies in batches, and decoding their media."""
+"""Drawing replies in batches or as a stream, and decoding their media."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import count, repeat
+from queue import SimpleQueue
+from typing import Any
 
 from anytune.agent.failures import failing_together
 from anytune.agent.model_use import ModelUse
@@ -35,6 +39,24 @@ class Predictor:
             for start in range(0, len(samples), batch_size):
                 replies += self.model.generate(samples[start : start + batch_size], sampling, self.lockstep, listener)
         return replies
+
+    def stream(self, sample: Sample, sampling: Sampling) -> Iterator[Any]:
+        """The text in pieces, and then the media. Leaving early stops generation, and decodes nothing."""
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        abandoned = threading.Event()
+
+        def listen(piece: str) -> bool:
+            pieces.put(piece)
+            return not abandoned.is_set()
+
+        with ThreadPoolExecutor(1) as pool:
+            drawing = pool.submit(self.drafts, [sample], sampling, 1, listen)
+            drawing.add_done_callback(lambda _: pieces.put(None))
+            try:
+                yield from filter(None, iter(pieces.get, None))
+            finally:
+                abandoned.set()
+        yield from self.decoded(drawing.result()[0], sampling).media
 
     def decoded(self, reply: Reply, sampling: Sampling) -> Reply:
         """A reply's first item gets the caller's seed, and each later one the next number."""

@@ -1,14 +1,11 @@
-"""The forms that a prompt can take, and a reply as a stream."""
+"""The forms that a prompt can take."""
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from queue import SimpleQueue
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anytune.data.rows import parse_prompt
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
-from anytune.models.protocol import TextListener
 
 Prompt = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """Text, a list of messages, or a row with `messages` and its media."""
@@ -36,33 +33,3 @@ def _as_row(prompt: Any) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"messages": [{"role": "user", "content": prompt}]}
     return prompt if isinstance(prompt, Mapping) else {"messages": prompt}
-
-
-def streamed(generate: Callable[[TextListener], Iterable[Any]]) -> Iterator[Any]:
-    """Runs `generate` on a thread, and yields what it writes and then what it returns. Leaving early stops it."""
-    pieces: SimpleQueue[Any] = SimpleQueue()
-    abandoned = threading.Event()
-
-    def listen(piece: str) -> bool:
-        if piece:
-            pieces.put(piece)
-        return not abandoned.is_set()
-
-    def work() -> None:
-        try:
-            for item in generate(listen):
-                pieces.put(item)
-            pieces.put(None)
-        except BaseException as error:
-            pieces.put(error)
-
-    worker = threading.Thread(target=work)
-    worker.start()
-    try:
-        while (piece := pieces.get()) is not None:
-            if isinstance(piece, BaseException):
-                raise piece
-            yield piece
-    finally:
-        abandoned.set()
-        worker.join()

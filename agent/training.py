@@ -97,14 +97,16 @@ class Training:
         if location := options.init_from:
             self.delta.load(self.ranks.together(lambda: find_checkpoint(location)), options.init_strict, untouched=True)
         if samples:
-            preflight.report_idle(model, preflight.check_rows(model, samples, self.ranks))
+            self.delta.idle = preflight.check_rows(model, samples, self.ranks)
+            preflight.report_idle(model, self.delta.idle)
             preflight.calibrate(model, samples, self.delta.uncalibrated(), options.seed, self.ranks)
         preflight.check_rows(model, self.plan.val_samples, self.ranks)
         seed_rank(options.seed, 0, self.ranks)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         self.delta.load(checkpoint, strict=True, untouched=True, remedy=_SAME_MODEL)
-        self.delta.stages = self.delta.stages[:-1]  # the last is this one
+        *self.delta.stages, this_stage = self.delta.stages
+        self.delta.idle = checkpoint.manifest.components.keys() - set(this_stage.trained)
         records = checkpoint.manifest.shards[self.ranks.shard]
         trained = {name for name, record in records.items() if record.trainable}
         if changed := sorted(trained ^ set(self._optimizer_state.names.values())):

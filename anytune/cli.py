@@ -19,7 +19,7 @@ from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
 
 _CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
-_RELOCATIONS = ("llm", "encoders", "decoders", "precision")
+_RELOCATIONS = ("llm", "encoders", "decoders", "retrieval_encoder", "precision")
 
 
 def train(parser: Parser, arguments: Sequence[str]) -> None:

@@ -46,9 +46,10 @@ def assemble(
     """The model, with the components of its stage set to train. `known` holds a checkpoint's identities."""
     assert options.llm is not None
     recipe = Recipe(**options.model_dump(include=set(Recipe.model_fields)))
-    cache_dir = options.cache_dir or default_cache_dir()
+    site = _site(options, device, dtype)
+    cache_dir = site.cache_dir
 
-    decoders = open_decoders(recipe, Site(device, dtype, cache_dir, options.cache_features), known)
+    decoders = open_decoders(recipe, site, known)
     lm = load_lm(options.llm, dtype).to(device)
     chat = ChatFormat(load_tokenizer(str(tokenizer_folder or options.llm)), recipe.parse_control_tokens)
     filler_id = _filler_id(lm, chat.tokenizer)
@@ -117,6 +118,14 @@ def assemble(
         for module in component.modules if component.kind in STAGES[recipe.stage].trains else ():
             module.requires_grad_(True)
     return model.eval()
+
+
+def check_decoders(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> None:
+    open_decoders(options, _site(options, device, dtype), {})
+
+
+def _site(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> Site:
+    return Site(device, dtype, options.cache_dir or default_cache_dir(), options.cache_features)
 
 
 def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Outlet:

@@ -167,6 +167,10 @@ class ComposedModel(TunableModel):
             if f"head.{modality}" in fresh:
                 outlet.calibrate(samples, self.processor)
 
+    def rest(self) -> None:
+        for outlet in self.outlets.values():
+            outlet.decoder.rest()
+
     def checkpoint_activations(self) -> None:
         if not self.lm.supports_gradient_checkpointing:
             raise AnytuneError(f"{type(self.lm).__name__} has no activation checkpointing")
@@ -174,6 +178,9 @@ class ComposedModel(TunableModel):
         # The reentrant kind gives a layer's LoRA no gradient unless the layer's input needs one.
         enable({"use_reentrant": False})
         self.lm.disable_input_require_grads()
+        for outlet in self.outlets.values():
+            if outlet.denoiser:
+                outlet.denoiser.checkpoint_activations()
 
     def save_assets(self, folder: Path) -> None:
         self.processor.chat.tokenizer.save_pretrained(folder)

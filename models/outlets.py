@@ -20,6 +20,7 @@ from anytune.models.protocol import Draft
 from anytune.options import Modality
 
 _CALIBRATION_ITEMS = 256
+_CALIBRATION_NUMBERS = 2**26  # one target of a video pipeline has millions
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,9 @@ class Outlet:
 
     def calibrate(self, samples: Sequence[Sample], processor: Processor) -> None:
         items = (item for sample in samples for item in sample.outputs if item.modality == self.modality)
-        spans = [processor.target_readers[self.modality](item, 0) for item in islice(items, _CALIBRATION_ITEMS)]
-        self.head.calibrate(self.targets(spans))
+        count = min(_CALIBRATION_ITEMS, max(16, _CALIBRATION_NUMBERS // len(self.head.mean)))
+        spans = [processor.target_readers[self.modality](item, 0) for item in islice(items, count)]
+        self.head.calibrate(self.targets(spans).to(self.head.mean.device))
 
     def drafts(self, states: Sequence[Tensor], slots: list[Tensor]) -> list[Draft]:
         vectors = self.conditioning(states, slots).cpu()

@@ -142,6 +142,9 @@ class TunableModel(nn.Module, ABC):
     def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
         """Fit the buffers of the `fresh` components, which no checkpoint has set, to the data."""
 
+    def rest(self) -> None:
+        """Free the device of what only decoding needed."""
+
     def checkpoint_activations(self) -> None:
         """From now on, compute activations again in the backward pass and do not keep them."""
         raise AnytuneError(f"{type(self).__name__} has no activation checkpointing")

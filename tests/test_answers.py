@@ -18,6 +18,7 @@ from anytune import AnytuneError, DeepSpeedAgent, build_model
 from anytune.cli import main
 from anytune.data.jsonl import read_samples
 from anytune.data.pairs import Pairing
+from anytune.models.decoders.base import Decoder
 from anytune.options import TrainOptions
 from tests.files import chat, write_rows
 from tests.reference import batch_of, logits
@@ -165,6 +166,39 @@ def test_the_last_delta_alone_rebuilds_everything_and_decoders_load_late(learnt,
         DeepSpeedAgent.from_checkpoint(alone, decoders={"image": zoo["sdxl"]}).predict("red")
 
 
+def test_prediction_takes_moved_decoders_and_no_new_one(maker_args, library, zoo, tmp_path):
+    encoder = shutil.copytree(zoo["sentences"], tmp_path / "encoder")
+    args = maker_args | {"decoders": {"audio": library}, "retrieval_encoder": encoder, "total_steps": 1}
+    DeepSpeedAgent(build_model(args), args).save_model(tmp_path / "saved")
+    agent = DeepSpeedAgent.from_checkpoint(tmp_path / "saved", retrieval_encoder=encoder.rename(tmp_path / "moved"))
+    assert agent.predict("low", force="audio", max_new_tokens=4).media[0].rate == 16000
+    with pytest.raises(AnytuneError, match="was not trained to answer with video"):
+        DeepSpeedAgent.from_checkpoint(tmp_path / "saved", decoders={"video": library})
+
+
+def test_a_part_that_no_row_reached_is_fitted_to_the_data_of_its_first_real_stage(config, answers, tmp_path):
+    sounds, both = write_rows(tmp_path / "a.jsonl", answers[2:4]), write_rows(tmp_path / "b.jsonl", answers)
+    stages = [{"stage": 3, "data": str(rows), "max_steps": 1} for rows in (sounds, both)]
+    assert train(config | {"stages": stages}, tmp_path) == 0
+    first, second = weights(tmp_path / "run" / "stage-1"), weights(tmp_path / "run")
+    assert torch.equal(first["heads.audio.mean"], second["heads.audio.mean"]) and first["heads.audio.mean"].any()
+    assert not first["heads.image.mean"].any() and second["heads.image.mean"].any()
+
+
+def test_a_preview_that_fails_costs_no_run_and_a_closed_stream_decodes_nothing(learnt, answers, tmp_path, monkeypatch):
+    def run_out(*_):
+        calls.append(1)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Decoder, "render", run_out)
+    calls, rows = [], write_rows(tmp_path / "rows.jsonl", answers)
+    stream = learnt.agent.predict("left", stream=True)
+    assert next(stream) == "<video>" and stream.close() is None and not calls
+    args = {"init_from": learnt.run, "data": rows, "val_data": rows, "max_steps": 1, "save_path": tmp_path / "run"}
+    DeepSpeedAgent(build_model(args), args).fit()
+    assert len(calls) == 3 and checkpoints(tmp_path / "run") == ["step-1"]
+
+
 def test_a_chain_that_breaks_in_each_stage_ends_as_an_unbroken_one(config, tmp_path_factory, capsys):
     whole, broken = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("broken")
     config = config | {"save_steps": 2, "lora_dropout": 0.2, "denoise_weight": 0.1, "val_replies": 0}
@@ -190,6 +224,8 @@ def test_a_chain_that_breaks_in_each_stage_ends_as_an_unbroken_one(config, tmp_p
     [
         ({"data": "gone.jsonl"}, "stages, entry 3: .*gone.jsonl"),
         ({"lrr": 1}, "stages, entry 3: unknown option lrr"),
+        ({"decoders.image": "./gone"}, "stages, entry 3: decoders.image: .*no such folder"),
+        ({"encoders.audio": "any"}, "stages, entry 3: encoders.audio is new"),
         ({"save_path": "x"}, "stages, entry 3: save_path is for all stages"),
     ],
 )

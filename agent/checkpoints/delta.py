@@ -38,6 +38,8 @@ class Delta:
         self.model, self.engine, self.ranks = model, engine, ranks
         self.loaded: set[str] = set()
         self.stages: list[StageRecord] = []
+        self.idle: set[str] = set()
+        """Components that could train, and that no row reaches. A later stage is still their first."""
 
     def entries(self) -> dict[str, Entry]:
         return {
@@ -75,9 +77,10 @@ class Delta:
             }
             for shard in shards
         ]
-        trained = dict.fromkeys(entry.component.name for name, entry in entries.items() if name in training)
+        owners = dict.fromkeys(entry.component.name for name, entry in entries.items() if name in training)
+        trained = [owner for owner in owners if owner not in self.idle]
         recipe = self.model.recipe
-        this_stage = StageRecord(stage=recipe.stage if recipe else None, steps=step, trained=list(trained))
+        this_stage = StageRecord(stage=recipe.stage if recipe else None, steps=step, trained=trained)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             anytune_version=__version__,

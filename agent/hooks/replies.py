@@ -1,15 +1,17 @@
 """Validating by free generation: does media come when it should, and only then?"""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from anytune.agent.hooks.base import Hook, Run
 from anytune.agent.progress import VALIDATION
+from anytune.agent.randomness import undisturbed
 from anytune.agent.training import Training
 from anytune.console import log
 from anytune.data.order import shuffled
 from anytune.data.sample import Output, Sample
-from anytune.errors import AnytuneError
+from anytune.errors import first_line
 from anytune.models.protocol import Reply
 from anytune.options import Sampling
 
@@ -47,8 +49,12 @@ class MediaReplies(Hook):
         for name, total in zip(names, ranks.totals([right[name] for name in names]), strict=True):
             cases = sum(bool(wanted) == (name == _WHEN_ASKED) for _, wanted in self._cases)
             run.metrics[VALIDATION + name] = total / cases
-        if run.rank == 0 and self._training.progress.has_board:
-            self._show(run, prompts[: len(own)], replies, sampling)
+        # A pipeline may take longer than a collective's timeout, so it runs beside the ranks' meetings.
+        with undisturbed(ranks.device), ThreadPoolExecutor(1) as pool:
+            shows = run.rank == 0 and self._training.progress.has_board
+            showing = pool.submit(self._show, run, prompts[: len(own) * shows], replies, sampling)
+            self._training.wait_while(lambda seconds: bool(wait([showing], seconds).not_done))
+        showing.result()
 
     def _show(self, run: Run, prompts: list[Sample], replies: list[Reply], sampling: Sampling) -> None:
         shown: Counter[str] = Counter()
@@ -61,11 +67,13 @@ class MediaReplies(Hook):
                 request = "".join(part if isinstance(part, str) else f"<{part.modality}>" for part in parts)
                 try:
                     media = draft.render(sampling, sampling.seed)
-                except AnytuneError as error:  # a picture is not worth a run
-                    log.warning(f"no preview of {draft.modality}: {error}")
+                except Exception as error:  # such as a lack of memory: a picture is not worth a run
+                    log.warning(f"no preview of {draft.modality}: {first_line(error)}")
                     continue
                 tag = f"{VALIDATION}{draft.modality}-{shown[draft.modality]}"
                 self._training.progress.show(tag, run.step, f"{request} → {reply.text}", media)
+        if shown:
+            self._training.model.rest()
 
 
 def _case(sample: Sample) -> tuple[Sample, set[str]]:

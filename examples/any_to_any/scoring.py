@@ -20,6 +20,7 @@ from anytune import DeepSpeedAgent
 
 STEPS, GUIDANCE = 15, 3.0
 ALONE = "decoder_alone"
+_IN_CHAT = "no_media_in_plain_chat"
 _AT_ONCE = 16
 Record = dict[str, Any]
 
@@ -33,16 +34,15 @@ def score(run: Path, painter: Path, items: Sequence[Item], split: str, out: Path
     results: dict[str, list[bool]] = defaultdict(list)
     for record in records:
         task, made = record["task"], [output["modality"] for output in record["outputs"]]
-        results[task].append(record["right"])
+        results[_IN_CHAT if task == CHAT else task].append(record["right"])
         if task in MAKING:
             results["media_when_asked"].append(task.partition("->")[2] in made)
         elif task != ALONE:
             results["no_media_when_not_asked"].append(not made)
-    keys = (*READING, *MAKING, "media_when_asked", "no_media_when_not_asked", ALONE)
+    keys = (*READING, *MAKING, "media_when_asked", "no_media_when_not_asked", _IN_CHAT, ALONE)
     (out / "scores.json").write_text(json.dumps({key: float(np.mean(results[key])) for key in keys}, indent=1) + "\n")
-    for key in (*keys, CHAT):
-        name = "no media in plain chat" if key == CHAT else key
-        print(f"{name:<24} {np.mean(results[key]):.3f}  ({sum(results[key])} of {len(results[key])})")
+    for key in keys:
+        print(f"{key:<24} {np.mean(results[key]):.3f}  ({sum(results[key])} of {len(results[key])})")
     return records
 
 
@@ -64,8 +64,8 @@ def _answers(
     agent, labels = DeepSpeedAgent.from_checkpoint(run), {item.path: item.label for item in items}
     for start in trange(0, len(asked), _AT_ONCE, desc="answering", mininterval=5):
         group = asked[start : start + _AT_ONCE]
-        settings = {"max_new_tokens": 16, "steps": STEPS, "guidance": GUIDANCE, "seed": start}
-        replies = agent.predict([request.prompt for request in group], **settings)
+        torch.manual_seed(start)  # predict's own seed would give every image of the batch the same noise
+        replies = agent.predict([one.prompt for one in group], max_new_tokens=16, steps=STEPS, guidance=GUIDANCE)
         for number, (request, reply) in enumerate(zip(group, replies, strict=True), start):
             outputs = []
             for index, media in enumerate(reply.media):

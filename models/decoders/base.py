@@ -49,6 +49,10 @@ class Decoder(ABC):
         self.identity = dict(known or {"text encoder": self._fingerprint, "conditioning": self._remembered_shapes()})
         self.shapes: Shapes = self.identity["conditioning"]
 
+    @property
+    def encoder_source(self) -> str:
+        return self.source
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Of the weights that give a conditioning its meaning."""
@@ -65,7 +69,7 @@ class Decoder(ABC):
     def decode(self, conditioning: Tensor, sampling: Sampling, seed: int | None) -> GeneratedMedia: ...
 
     def rest(self) -> None:
-        """Ends a stretch of embedding."""
+        """Ends a stretch of work: writes the cache, and leaves the device to training."""
         if self.site.caches and "_cache" in vars(self):
             self._cache.flush()
 
@@ -88,7 +92,9 @@ class Decoder(ABC):
 
     def render(self, conditioning: Tensor, sampling: Sampling, seed: int | None) -> GeneratedMedia:
         if self._fingerprint != self.identity["text encoder"]:
-            raise AnytuneError(f"decoders.{self.modality}: {self.source} has another text encoder than in training")
+            raise AnytuneError(
+                f"decoders.{self.modality}: {self.encoder_source} has another text encoder than in training"
+            )
         with torch.no_grad():
             return self.decode(conditioning, sampling, seed)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub.errors import GatedRepoError
 from PIL import Image
 from torch import Tensor
 
@@ -18,7 +19,6 @@ from anytune.models.decoders.base import Decoder
 from anytune.models.fingerprint import content_digest, digest, weights_fingerprint
 from anytune.models.pretrained import quiet_transformers
 from anytune.options import Sampling
-from anytune.textfile import read_json
 
 _INDEX = "model_index.json"
 _POOLED, _MASK = "pooled_prompt_embeds", "attention_mask"
@@ -26,6 +26,7 @@ _POOLED, _MASK = "pooled_prompt_embeds", "attention_mask"
 _SIGNS = {"num_frames": "video", "audio_end_in_s": "audio", "audio_length_in_s": "audio", "height": "image"}
 _FRAME_RATES = {"Wan": 16}  # pipelines do not state theirs
 _USUAL_FRAME_RATE = 8
+_OWN_CODE = "it is not made of the classes of diffusers, and its own code is never run"
 
 
 def _diffusers() -> Any:
@@ -38,36 +39,44 @@ def _diffusers() -> Any:
 
 class Pipeline(Decoder):
     @cached_property
+    def kind(self) -> Any:
+        """Its class, which is checked before any weights are downloaded."""
+        if (folder := Path(self.source)).is_dir():
+            if not (folder / _INDEX).is_file():
+                raise self.error(f"it has no {_INDEX}; give a diffusers pipeline, or a library as a .jsonl file")
+        elif self.source.startswith((".", "/", "~")) or self.source.count("/") > 1:
+            raise self.error("there is no such folder")
+        with self._loading():
+            name = _diffusers().DiffusionPipeline.load_config(self.source).get("_class_name")
+            if (kind := getattr(_diffusers(), str(name), None)) is None:
+                raise self.error(_OWN_CODE)
+            self._check_fit(kind)
+        return kind
+
+    @cached_property
     def folder(self) -> Path:
-        folder = Path(self.source)
-        if not folder.is_dir():
-            if self.source.startswith((".", "/", "~")) or self.source.count("/") > 1:
-                raise self.error("there is no such folder")
-            with self._loading():
-                folder = Path(_diffusers().DiffusionPipeline.download(self.source))
-        if not (folder / _INDEX).is_file():
-            raise self.error(f"it has no {_INDEX}; give a diffusers pipeline, or a library as a .jsonl file")
-        return folder
+        with self._loading():
+            return Path(self.source if self.kind and Path(self.source).is_dir() else self.kind.download(self.source))
 
     def fingerprint(self) -> str:
         if not (encoders := sorted(self.folder.glob("text_encoder*"))):
             raise self.error("it has no text encoder")
-        return digest([weights_fingerprint(str(encoder), self.site.cache_dir) for encoder in encoders])
+        try:
+            return digest([weights_fingerprint(str(encoder), self.site.cache_dir) for encoder in encoders])
+        except AnytuneError:
+            raise self.error("a text encoder lacks its weights, or has only a variant such as fp16") from None
 
     def settings(self) -> Any:
         files = [*self.folder.glob("tokenizer*/*"), *self.folder.glob("text_encoder*/config.json")]
-        return [read_json(self.folder / _INDEX).get("_class_name"), [content_digest(file) for file in sorted(files)]]
+        return [self.kind.__name__, [content_digest(file) for file in sorted(files)]]
 
     @cached_property
     def pipeline(self) -> Any:
         """On the CPU. Its parts go to the device when they are used."""
-        index = read_json(self.folder / _INDEX)
-        kind = getattr(_diffusers(), str(index.get("_class_name")), None)
-        if kind is None or any(self.folder.glob("*/*.py")):
-            raise self.error("it is not made of the classes of diffusers, and its own code is never run")
+        if any(self.folder.glob("*/*.py")):
+            raise self.error(_OWN_CODE)
         with self._loading():
-            self._check_fit(kind)
-            pipeline = kind.from_pretrained(self.folder, dtype=self.site.dtype)
+            pipeline = self.kind.from_pretrained(self.folder, dtype=self.site.dtype)
         pipeline.set_progress_bar_config(delay=2, leave=False)
         for part in self._modules(pipeline).values():
             part.requires_grad_(False).eval()
@@ -106,12 +115,15 @@ class Pipeline(Decoder):
                 **{n: defaults[n] for n in _arguments(pipeline.encode_prompt) if n in defaults}
             )
         sequence, *others = (result for result in results if result is not None)
+        if not isinstance(sequence, Tensor):
+            raise self.error("its conditioning has no fixed length")
         return {"prompt_embeds": sequence} | ({_POOLED: others[0]} if _POOLED in defaults else {})
 
     def rest(self) -> None:
         super().rest()
-        if self.site.caches and "pipeline" in vars(self):
+        if "pipeline" in vars(self):
             self.pipeline.to("cpu", silence_dtype_warnings=True)
+            torch.cuda.empty_cache()
 
     def decode(self, conditioning: Tensor, sampling: Sampling, seed: int | None) -> GeneratedMedia:
         pipeline = self.pipeline.to(self.site.device)
@@ -157,6 +169,8 @@ class Pipeline(Decoder):
             with quiet_transformers():
                 yield
         except (OSError, ValueError, KeyError, ImportError, RuntimeError) as error:
+            if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
+                raise self.error("it is gated; accept its terms on the hub, and run `hf auth login`") from error
             raise self.error(first_line(error)) from error
         finally:
             logging.set_verbosity(verbosity)

@@ -59,6 +59,10 @@ class Retrieval(Decoder):
             _ = library.files  # a bad library should show before training
         super().__init__(library.modality, str(library.path), site, known)
 
+    @property
+    def encoder_source(self) -> str:
+        return self._encoder.source
+
     def fingerprint(self) -> str:
         return self._encoder.fingerprint()
 
