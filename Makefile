@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Tiny models gain nothing from threads, and threads that wait for a busy core are very slow.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: install demo any-to-any test lint check-install
 
@@ -21,7 +23,7 @@ any-to-any: $(INSTALLED)
 	$(BIN)/python examples/any_to_any/run.py "$(SPOKEN)"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,4 +32,4 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 check-install: $(INSTALLED)
-	$(BIN)/python -m pytest -m install
+	$(PYTEST) -m install

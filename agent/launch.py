@@ -32,6 +32,7 @@ def train_one(options: TrainOptions) -> None:
         agent = DeepSpeedAgent(build_model(options), plan)
     agent.print_model_parameters()
     agent.fit()
+    assert agent.ds_engine is not None
     agent.ds_engine.destroy()  # or its hooks would keep the model in memory through the next stage
 
 

@@ -124,7 +124,7 @@ class ComposedModel(TunableModel):
         for modality in sorted(set(sampling.force) - set(self.makes)):
             raise AnytuneError(f"{modality} cannot be forced, as the model has no decoders.{modality}")
         prompts = [self.processor.prompt(sample) for sample in samples]
-        replies = []
+        replies: list[Reply] = []
         for group in [prompts] if self.abilities.pads_left else [[prompt] for prompt in prompts]:
             layout = layouts.padded(group, self.processor.filler_id, left=True)
             with self._with_signals():

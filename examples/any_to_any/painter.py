@@ -24,7 +24,7 @@ _VAE_STEPS, _UNET_STEPS = 500, 1200
 def train_painter(items: Sequence[Item], folder: Path) -> None:
     torch.manual_seed(0)
     pictures = [item for item in items if item.modality == "image" and item.split == "train"]
-    pixels = torch.tensor(np.stack([load_image(item.path) for item in pictures])).permute(0, 3, 1, 2) / 127.5 - 1
+    pixels = torch.tensor(np.array([load_image(item.path) for item in pictures])).permute(0, 3, 1, 2) / 127.5 - 1
     digits, pipeline = torch.tensor([item.digit for item in pictures]), _untrained()
     vae, unet, schedule = pipeline.vae, pipeline.unet, pipeline.scheduler
 
