@@ -14,6 +14,7 @@ from anytune.models.batch import IGNORE
 from anytune.models.chat import ChatFormat
 from anytune.models.encoders.base import RawInput
 from anytune.models.processor import Processor
+from anytune.models.signals import SignalIds
 from tests import tiny
 from tests.files import chat
 from tests.reference import samples_of
@@ -29,7 +30,8 @@ FILLER = 9999
 
 def processor_for(tokenizer, max_length=512, parse_control_tokens=False):
     readers = {"image": lambda path: RawInput([], tokens=5)}
-    return Processor(ChatFormat(tokenizer, parse_control_tokens), readers, {}, max_length, 512, FILLER)
+    template = ChatFormat(tokenizer, parse_control_tokens)
+    return Processor(template, readers, {}, max_length, 512, FILLER, SignalIds(0, {}), {})
 
 
 def encode(tokenizer, row, **settings):
