@@ -27,6 +27,20 @@ _SPEAK = "pronounce|speak|utter|voice|let me hear|play the sound of|make a recor
 _ANIMATE = "animate|film|make a video of|show a clip of|create an animation of|give me a movie of"
 _A_DIGIT, _THAT = "a {d}|the digit {d}|the number {d}|{d}", "it|this|this digit|that number|the same digit"
 _ASK = "name|identify|type|tell me|spell|recognise"
+_HEARD = "the digit in this recording|the spoken number|what the voice says|the number you heard|the digit in {m}"
+_SEEN = "the digit in this picture|the handwritten number|what the drawing shows|the number you saw|the digit in {m}"
+_OF_SOUND = "Listen to this.|This is an audio clip.|Someone is speaking.|What number do you hear?|Listen closely, then"
+_OF_PICTURE = "Look at this.|This is an image.|Someone drew this.|What number do you see?|Look closely, then"
+
+
+def _naming_the_input(verbs: str, things: str, openings: str) -> list[str]:
+    """Without these, a word for the modality that is given is taken to ask for that modality."""
+    opened = [
+        f"{opening} {clause[0].upper() + clause[1:] if opening[-1] in '.?' else clause}."
+        for opening, clause in product(openings.split("|"), _each(verbs, _THAT))
+    ]
+    return _framed(*_each(verbs, things)) + opened
+
 
 TRAIN = {
     "x->text": _with_media(
@@ -43,6 +57,9 @@ TRAIN = {
         *_framed(*_each(_DRAW, f"{_THAT}|what you hear")),
         *4 * _each("I need a picture of|An image of|Let me see|How about a drawing of", _THAT),
         *8 * ["What does it look like?", "Turn {m} into a picture.", "Answer with an image."],
+        *_naming_the_input(_DRAW, _HEARD, _OF_SOUND),
+        *4 * _each("How does|How might", "|".join(_each(_HEARD, "look?|look on paper?"))),
+        *8 * _each("Change this sound into|Make from the audio|From this recording I want", "an image.|a drawing."),
     ),
     "text->audio": [
         *_framed(*_each(_SPEAK, _A_DIGIT), *_each("say {d}|read {d}|say the digit {d}", "aloud|out loud"), "say {d}"),
@@ -53,6 +70,9 @@ TRAIN = {
         *_framed(*_each(_SPEAK, f"{_THAT}|what you see"), *_each("say it|read it|say this", "aloud|out loud")),
         *4 * _each("I need a recording of|The sound of|I'd like to listen to|How about audio of", _THAT),
         *8 * ["What does it sound like?", "Turn {m} into speech.", "Answer with your voice."],
+        *_naming_the_input(f"{_SPEAK}|say", _SEEN, _OF_PICTURE),
+        *4 * _each("How does|How might", "|".join(_each(_SEEN, "sound?|sound out loud?"))),
+        *8 * _each("Change this image into|Make from the drawing|From this picture I want", "audio.|a recording."),
     ),
     "text->video": [
         *_framed(*_each(_ANIMATE, "|".join(_each("a {d}|the digit {d}", "moving {w}|going {w}|that slides {w}")))),
@@ -68,9 +88,31 @@ TRAIN = {
 VAL = {
     "x->text": ["{m} Which digit would this be?", "Have a guess at the number in {m}", "{m} Name it for me."],
     "text->image": ["Quickly sketch me a {d}.", "Any chance of an image of {d}?", "I would enjoy a painting of a {d}."],
-    "audio->image": ["{m} Quickly sketch me that.", "Any chance of an image of {m}?", "{m} Reply with a drawing."],
+    "audio->image": [
+        "{m} Quickly sketch me that.",
+        "Any chance of an image of {m}?",
+        "{m} Reply with a drawing.",
+        "{m} Which digit is that? Draw it.",
+        "Listen to {m} and then sketch the digit.",
+        "Here is a recording: {m} Now I want it as a picture.",
+        "What would the number in {m} look like in ink?",
+        "Convert the speech {m} to an image.",
+        "{m} Render the digit that is spoken as a picture.",
+        "{m} Give me a visual of it.",
+    ],
     "text->audio": ["Quickly pronounce {d} for me.", "Any chance of hearing {d}?", "I would enjoy a spoken {d}."],
-    "image->audio": ["{m} Quickly pronounce that.", "Any chance of hearing {m}?", "{m} Reply with a recording."],
+    "image->audio": [
+        "{m} Quickly pronounce that.",
+        "Any chance of hearing {m}?",
+        "{m} Reply with a recording.",
+        "{m} Which digit is that? Say it aloud.",
+        "Look at {m} and then pronounce the digit.",
+        "Here is a drawing: {m} Now I want it as audio.",
+        "How would the number in {m} sound when spoken?",
+        "Convert the picture {m} to speech.",
+        "{m} Render the digit that is drawn as a recording.",
+        "{m} Put that into sound.",
+    ],
     "text->video": ["Quickly animate a {d} running {w}.", "Any chance of a clip where {d} moves {w}?"],
     "text->text": ["Is {d} your favourite?", "Add two to {d}.", "Do you enjoy drawing?"],
 }
