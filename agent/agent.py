@@ -104,7 +104,7 @@ class DeepSpeedAgent:
 
     def fit(self, hooks: Sequence[Hook] = ()) -> None:
         """Trains on `data` to the end of the schedule, with `hooks` beside those that the options ask for."""
-        if not self._training().plan.samples:
+        if not self._training().plan.data:
             raise AnytuneError("fit needs the data option; without it, call train_model from a loop of your own")
         loop.fit(
             self, self._training(), [*self._configured_hooks, *(hooks if isinstance(hooks, Sequence) else [hooks])]
@@ -118,7 +118,7 @@ class DeepSpeedAgent:
         """
         training = self._training()
         with failing_together():
-            training.report(figures := training.update(batch), pbar)
+            training.report(figures := training.update(partial(training.feed.load_own, batch, self.step + 1)), pbar)
         return figures.get("accuracy", float("nan"))
 
     def save_model(self, path: PathLike, current_step: int | None = None) -> None:

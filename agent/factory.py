@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,9 @@ from anytune.config import merge
 from anytune.errors import AnytuneError
 from anytune.models.protocol import TunableModel
 from anytune.options import TrainOptions
+
+if TYPE_CHECKING:
+    from anytune.models.preview import Preview
 
 
 def build_model(args: Arguments) -> TunableModel:
@@ -59,6 +62,12 @@ def check_decoders(options: TrainOptions) -> None:
     from anytune.models import build
 
     build.check_decoders(options, find_device(), _dtype(options))
+
+
+def build_preview(options: TrainOptions) -> "Preview":
+    from anytune.models.build import assemble_preview
+
+    return assemble_preview(options, torch.device("cpu"), torch.float32)
 
 
 def _dtype(options: TrainOptions) -> torch.dtype:

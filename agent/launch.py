@@ -15,7 +15,7 @@ from anytune.agent.failures import failing_together
 from anytune.agent.hooks.assembly import configured_hooks
 from anytune.agent.plan import plan_run
 from anytune.agent.ranks import Ranks
-from anytune.agent.stages import first_unfinished
+from anytune.agent.stages import first_unfinished, unstarted
 from anytune.console import log
 from anytune.errors import AnytuneError
 from anytune.options import TrainOptions
@@ -58,7 +58,7 @@ def train_stages(stages: list[dict[str, Any]]) -> None:
 def _check_ahead(number: int, values: dict[str, Any], earlier: list[dict[str, Any]]) -> None:
     """A mistake in the last stage's options, rows or decoders should not wait for the others to train."""
     try:
-        options = resolve_options(values | {"init_from": None, "resume": None})
+        options = resolve_options(unstarted(values))
         if not options.data:
             raise AnytuneError("data is missing")
         if earlier and options.init_strict and not earlier[0].get("init_from"):

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,10 +17,12 @@ from PIL import Image
 from anytune.agent.background import Background
 from anytune.console import log
 from anytune.data.generated import GeneratedMedia
-from anytune.errors import first_line
+from anytune.data.problems import Problem
+from anytune.errors import first_line, plural
 from anytune.place import LocalPlace, Place, explained
 
 _UPLOAD_SECONDS = 60
+_BAD_ROWS = "bad_rows"
 
 
 class LogFiles:
@@ -32,6 +35,7 @@ class LogFiles:
         self._uploaded: dict[str, int] = {}
         self._upload_time = time.monotonic()
         self._board: Any = None
+        self._bad: set[str] = set()
         self._own = f"rank-{rank}" if each_rank else None
         with explained(f"cannot write to log_path {place}"):
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -39,12 +43,14 @@ class LogFiles:
                 from torch.utils.tensorboard import SummaryWriter  # slow, and needed on one rank only
 
                 self._rewind("metrics", steps_done)
+                if (place / f"{_BAD_ROWS}.jsonl").is_file():
+                    self._bad = {json.loads(line).get("origin") for line in self._rewind(_BAD_ROWS, steps_done)}
                 self._board = SummaryWriter(str(self._folder), purge_step=steps_done + 1)
             if self._own:
                 self._rewind(self._own, steps_done)
                 self._copy_messages(f"{self._own}.log")
 
-    def _rewind(self, stem: str, steps_done: int) -> None:
+    def _rewind(self, stem: str, steps_done: int) -> list[bytes]:
         """Steps that are about to be made again move to a numbered file, so they are neither doubled nor lost."""
         file = self._place / f"{stem}.jsonl"
         lines = file.read().splitlines(keepends=True) if file.is_file() else []
@@ -53,6 +59,7 @@ class LogFiles:
             older = next(old for n in count(1) if not (old := self._place / f"{stem}-{n}.jsonl").exists())
             older.write(b"".join(lines[kept:]))
         LocalPlace(self._folder / file.name).write(b"".join(lines[:kept]))
+        return lines[:kept]
 
     def _copy_messages(self, name: str) -> None:
         if self._spool and (self._place / name).is_file():
@@ -77,6 +84,20 @@ class LogFiles:
             log.warning(f"cannot write the figures of step {step} to {self._place}: {error.strerror}")
         if time.monotonic() - self._upload_time > _UPLOAD_SECONDS:
             self.upload()
+
+    def list_bad_rows(self, found: Sequence[tuple[int, Problem]]) -> None:
+        """Each comes with the first step that went without it."""
+        if new := [(step, problem) for step, problem in found if problem.origin not in self._bad]:
+            self._bad.update(problem.origin for _, problem in new)
+            try:
+                with (self._folder / f"{_BAD_ROWS}.jsonl").open("a") as file:
+                    file.writelines(json.dumps({"step": step, **problem._asdict()}) + "\n" for step, problem in new)
+            except OSError as error:
+                log.warning(f"cannot list bad rows in {self._place}: {error.strerror}")
+
+    def count_bad_rows(self) -> None:
+        if self._bad:
+            log.warning(f"skipped {plural(len(self._bad), 'bad row')}; see {self._place / f'{_BAD_ROWS}.jsonl'}")
 
     def show(self, tag: str, step: int, text: str, media: GeneratedMedia) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary

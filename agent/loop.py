@@ -4,16 +4,16 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
+from anytune.agent.bad_rows import Loaded
 from anytune.agent.failures import failing_together
 from anytune.agent.hooks.assembly import assemble_hooks
 from anytune.agent.hooks.base import ClosingHook, Hook, Requests, Run
 from anytune.agent.randomness import undisturbed
 from anytune.agent.training import Training
 from anytune.console import log
-from anytune.data.order import updates
 from anytune.errors import plural
 
 if TYPE_CHECKING:
@@ -29,7 +29,13 @@ def fit(agent: "DeepSpeedAgent", training: Training, own_hooks: Sequence[Hook]) 
         for hook in hooks:
             if isinstance(hook, AbstractContextManager):
                 stack.enter_context(hook)
-        _loop(run, training, hooks, requests)
+        _loop(
+            run,
+            training,
+            hooks,
+            requests,
+            stack.enter_context(closing(training.feed.batches(run.step, training.state.cursor))),
+        )
 
     if requests.agreed_signal:
         kept = "the same command with --resume auto carries on" if run.options.save_path else "there is no save_path"
@@ -37,15 +43,16 @@ def fit(agent: "DeepSpeedAgent", training: Training, own_hooks: Sequence[Hook]) 
         raise KeyboardInterrupt if requests.agreed_signal == signal.SIGINT else SystemExit(128 + requests.agreed_signal)
 
 
-def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Requests) -> None:
+def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Requests, batches: Iterator[Loaded]) -> None:
     plan, settings, ranks = training.plan, training.settings, training.ranks
 
     def call(event: str) -> None:
         for hook in hooks:
             getattr(hook, event)(run)
 
+    rows = "a stream" if plan.data.rows is None else plural(plan.data.rows, "row")
     log.info(
-        f"training on {plural(len(plan.samples), 'row')}: {plural(settings.total_steps, 'step')} of "
+        f"training on {rows}: {plural(settings.total_steps, 'step')} of "
         f"{settings.batch_size}, lr {settings.lr:g} after {settings.warmup_steps} to warm up; "
         f"{plural(ranks.size, f'{ranks.device.type} rank')}, ZeRO-{settings.zero_stage}, {settings.precision}"
     )
@@ -53,14 +60,13 @@ def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Request
         log.info("the run is already at its end; raise epochs or max_steps to train on")
     with undisturbed(ranks.device):  # an unbroken run does not pass through this again
         call("before_run")
-    order = updates(len(plan.samples), settings.batch_size, run.options.seed, done=run.step)
     requests.agree(ranks)
     while run.step < run.total_steps and not requests.stop:
         run.epoch = run.step // plan.steps_per_epoch + 1
         if run.step % plan.steps_per_epoch == 0:
             call("before_epoch")
         call("before_step")
-        run.metrics = training.update([plan.samples[index] for index in ranks.share(next(order))])
+        run.metrics = training.update(batches.__next__)
         call("after_step")
         if run.ends_epoch:
             call("after_epoch")
@@ -70,6 +76,7 @@ def _loop(run: Run, training: Training, hooks: Sequence[Hook], requests: Request
             hook.close_training(run)
     with undisturbed(ranks.device):
         call("after_run")
+    training.progress.count_bad_rows()
     training.finish_writing()
     requests.agree(ranks)
 

@@ -1,12 +1,13 @@
 """What is checked and prepared before step 1."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from anytune.agent.inventory import is_sharded, take_inventory
 from anytune.agent.ranks import Ranks
 from anytune.console import log, progress_bar
-from anytune.data.jsonl import refuse_bad_rows
+from anytune.data.corpus import Selection
 from anytune.data.order import shuffled
+from anytune.data.problems import Problem
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, plural
 from anytune.models.protocol import TunableModel
@@ -45,32 +46,39 @@ def _trainable_components(model: TunableModel) -> set[str]:
     return {entry.component.name for entry in take_inventory(model).values() if entry.tensor.requires_grad}
 
 
-def check_rows(model: TunableModel, samples: Sequence[Sample], ranks: Ranks) -> set[str]:
-    """Each rank prepares its share. All of them learn of every bad row, and stop together.
+def check_rows(
+    model: TunableModel, entries: Selection, ranks: Ranks, workers: int
+) -> tuple[dict[int, Problem], set[str]]:
+    """Each rank prepares its share, and all learn what any found.
 
-    Returns the trainable components that no row gives a gradient.
+    Returns the bad rows by position, and the trainable components that no row gives a gradient.
     """
-    problems: dict[str, str | None] = {}  # None for a row that is only cut
+    problems: dict[int, Problem] = {}
+    cut: dict[int, str] = {}
     idle = _trainable_components(model)
     span = _ROWS_BETWEEN_MEETINGS * ranks.data_size
-    with progress_bar(len(samples), "preparing", "row", leave=False, delay=2) as bar:
+    with progress_bar(len(entries), "checking and caching", "row", leave=False, delay=2) as bar:
         # Ranks meet often, since one that waited for a much slower one at the very end would time out.
-        for start in range(0, len(samples), span):
-            found = {}
-            for report in model.prepare(ranks.share(samples[start : start + span])):
-                bar.update(min(ranks.data_size, len(samples) - bar.n))
+        for start in range(0, len(entries), span):
+            own = entries[start + ranks.data_rank : start + span : ranks.data_size]
+            placed = dict(zip(own.positions.tolist(), own, strict=True))
+            samples = {position: entry for position, entry in placed.items() if isinstance(entry, Sample)}
+            own_problems = [(position, entry) for position, entry in placed.items() if isinstance(entry, Problem)]
+            own_cut = []
+            for position, report in zip(samples, model.prepare(list(samples.values()), workers), strict=True):
+                bar.update(min(ranks.data_size, len(entries) - bar.n))
+                if report.problem:
+                    own_problems.append((position, report.problem))
+                    continue
                 idle &= report.skips
-                if report.problem or report.cut:
-                    found[report.origin] = report.problem
-            for their_idle, theirs in ranks.gather([list(idle), found]):
+                own_cut += [(position, samples[position].origin)] * report.cut
+            for their_idle, their_problems, their_cut in ranks.gather([list(idle), own_problems, own_cut]):
                 idle &= set(their_idle)
-                problems |= theirs
-
-    notable = [sample.origin for sample in samples if sample.origin in problems]
-    refuse_bad_rows([problem for origin in notable if (problem := problems[origin])])
-    if notable:
-        log.warning(f"max_length cuts off labels in {plural(len(notable), 'row')}, first at {notable[0]}")
-    return idle
+                problems |= {position: Problem(*problem) for position, problem in their_problems}
+                cut.update(their_cut)
+    if cut:
+        log.warning(f"max_length cuts off labels in {plural(len(cut), 'row')}, first at {cut[min(cut)]}")
+    return dict(sorted(problems.items())), idle
 
 
 def report_idle(model: TunableModel, idle: set[str]) -> None:
@@ -80,9 +88,9 @@ def report_idle(model: TunableModel, idle: set[str]) -> None:
         log.warning(f"no row has media for {', '.join(sorted(idle))}, which will not learn")
 
 
-def calibrate(model: TunableModel, samples: Sequence[Sample], fresh: Collection[str], seed: int, ranks: Ranks) -> None:
+def calibrate(model: TunableModel, entries: Selection, fresh: Collection[str], seed: int, ranks: Ranks) -> None:
     # Files are often sorted by class, so their first rows are no fair sample.
-    model.calibrate([samples[index] for index in shuffled(len(samples), seed, epoch=0)], fresh)
+    model.calibrate(entries[shuffled(len(entries), seed, 0)].samples, fresh)
     for entry in take_inventory(model).values():
         if entry.component.name in fresh and not entry.is_parameter:
             ranks.copy_from_first(entry.tensor)  # ranks that encoded for themselves can differ in the last bit

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
@@ -11,6 +12,7 @@ from anytune.agent.plan import RunPlan
 from anytune.agent.ranks import Ranks
 from anytune.console import log
 from anytune.data.generated import GeneratedMedia
+from anytune.data.problems import Problem
 from anytune.place import Place
 
 VALIDATION = "val/"
@@ -18,9 +20,10 @@ VALIDATION = "val/"
 
 class Progress:
     def __init__(self, plan: RunPlan, ranks: Ranks, background: Background) -> None:
-        self._options, self._total_steps = plan.options, plan.settings.total_steps
+        self._plan, self._options = plan, plan.options
         self._ranks, self._background = ranks, background
         self._files: LogFiles | None = None
+        self._unlisted: list[tuple[int, Problem]] = []
         self._started: tuple[float, int] | None = None
 
     @property
@@ -32,6 +35,7 @@ class Progress:
         if self._started is None:
             self._files = self._ranks.together(lambda: self._open_files(steps_done))
             self._started = time.monotonic(), steps_done
+            self.list_bad_rows([], steps_done + 1)
 
     def _open_files(self, steps_done: int) -> LogFiles | None:
         options, rank = self._options, self._ranks.rank
@@ -42,7 +46,7 @@ class Progress:
 
     def is_logged(self, step: int, figures: dict[str, float]) -> bool:
         is_validated = any(name.startswith(VALIDATION) for name in figures)
-        return step % self._options.logging_step == 0 or step == self._total_steps or is_validated
+        return step % self._options.logging_step == 0 or step == self._plan.settings.total_steps or is_validated
 
     def record(self, step: int, figures: dict[str, float], own_figures: dict[str, float], bar: tqdm | None) -> None:
         summary = f"loss {figures['loss']:.4f}"
@@ -53,8 +57,10 @@ class Progress:
             bar.update()
         if not self.is_logged(step, figures) or self._started is None:
             return
-        (start_time, start_step), total = self._started, self._total_steps
+        (start_time, start_step), total = self._started, self._plan.settings.total_steps
         remaining = tqdm.format_interval((time.monotonic() - start_time) / (step - start_step) * max(0, total - step))
+        terms = [f"{n[5:]} {x:.3f}" for n, x in figures.items() if n.startswith("loss/") and not math.isnan(x)]
+        summary += f" ({', '.join(terms)})" * bool(terms)
         log.info(
             f"step {step}/{total} ({step / total:.0%}): {summary}, lr {figures['lr']:.2e}, "
             f"{figures['tokens_per_second']:,.0f} tokens/s, {remaining} remaining"
@@ -70,6 +76,17 @@ class Progress:
             self._files.write(step, figures, own_figures)
         if step == total:
             self.upload()
+
+    def list_bad_rows(self, problems: Sequence[Problem], step: int) -> None:
+        if self._ranks.rank == 0:
+            self._unlisted += [(step, problem) for problem in problems]
+            if self._files:
+                self._files.list_bad_rows(self._unlisted)
+                self._unlisted = []
+
+    def count_bad_rows(self) -> None:
+        if self._files:
+            self._files.count_bad_rows()
 
     @property
     def has_board(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anytune.data.rows import parse_prompt
+from anytune.data.formats.reader import parse_prompt
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 

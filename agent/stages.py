@@ -51,6 +51,11 @@ def read_stages(flags: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return stages
 
 
+def unstarted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's values without the checkpoints that may not exist yet."""
+    return {**values, "init_from": None, "resume": None}
+
+
 def first_unfinished(stages: list[dict[str, Any]]) -> int:
     """The index of the stage to run first. A stage has finished if a later one has saved."""
     with explained("cannot read save_path"):

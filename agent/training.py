@@ -3,10 +3,8 @@
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -14,13 +12,16 @@ from tqdm import tqdm
 
 from anytune.agent import preflight
 from anytune.agent.background import Background
+from anytune.agent.bad_rows import Loaded
 from anytune.agent.checkpoints.delta import Delta
 from anytune.agent.checkpoints.lock import refuse_if_locked
 from anytune.agent.checkpoints.packing import pack
 from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint
 from anytune.agent.checkpoints.resume_state import read_resume_state, resume_files
 from anytune.agent.checkpoints.writing import Snapshot
+from anytune.agent.ds_config import EngineSettings
 from anytune.agent.engine import start_engine
+from anytune.agent.feed import Feed
 from anytune.agent.hooks.base import Hook
 from anytune.agent.inventory import take_inventory
 from anytune.agent.model_use import ModelUse
@@ -32,13 +33,12 @@ from anytune.agent.prediction import Predictor
 from anytune.agent.progress import Progress
 from anytune.agent.randomness import seed_rank, undisturbed, write_random_state
 from anytune.agent.ranks import Ranks
-from anytune.agent.update import Stopwatch, run_update
+from anytune.agent.update import Stopwatch, run_update, skip_update
 from anytune.console import log, progress_bar
-from anytune.data.order import updates
-from anytune.data.rows import parse_row
-from anytune.data.sample import Sample
+from anytune.data.dataset import Update
+from anytune.data.sets import Entry
 from anytune.errors import AnytuneError
-from anytune.models.protocol import Batch, TunableModel
+from anytune.models.protocol import TunableModel
 from anytune.place import Place
 
 _ONLY_IN_FIT = ("save_steps", "save_epochs", "keep_last", "val_data", "hooks", "hub_repo", "wandb_project")
@@ -49,6 +49,8 @@ _SAME_MODEL = "Resume with the model options of that run, or start a new run fro
 class TrainState:
     step: int = 0
     """Updates done, skipped ones too. With the seed, it gives the place in the data."""
+    cursor: list[Any] | None = None
+    """The place in a stream."""
     skipped_in_a_row: int = 0
     hooks: dict[str, Any] = field(default_factory=dict)
 
@@ -59,7 +61,7 @@ class Training:
     def __init__(
         self, model: TunableModel, plan: RunPlan, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any
     ) -> None:
-        self.model, self.plan, self.options, self.settings = model, plan, plan.options, plan.settings
+        self.model, self.plan, self.options = model, plan, plan.options
         self.ranks = Ranks.join(mpu)
         self.state = TrainState()
         self.run_id: str | None = uuid.uuid4().hex
@@ -72,11 +74,18 @@ class Training:
         self.predictor = Predictor(model, self.ranks, self.using_model, lockstep)
         self.background = Background()
         self.progress = Progress(plan, self.ranks, self.background)
-        self._start_engine(optimizer, scheduler, mpu)
+        self.feed = Feed(model, plan, self.ranks, lambda bad: self.progress.list_bad_rows(bad, self.state.step + 1))
         resumed, plan.resumed = plan.resumed, None  # its downloads go with it
         if len(set(self.ranks.gather(resumed and resumed.manifest.step))) > 1:
             raise AnytuneError("the ranks find different checkpoints to resume; save_path must be shared by all")
-        self._resume(resumed) if resumed else self._begin()
+        # Rows that are skipped shorten the schedule. Otherwise the engine goes first, as its errors come sooner.
+        idle = self.feed.prepare() if self.options.skip_bad_rows and not resumed else None
+        self._start_engine(optimizer, scheduler, mpu)
+        self._resume(resumed) if resumed else self._begin(idle)
+
+    @property
+    def settings(self) -> EngineSettings:
+        return self.plan.settings
 
     def _start_engine(self, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any) -> None:
         model, options = self.model.to(self.ranks.device), self.options
@@ -92,15 +101,14 @@ class Training:
         if options.save_resume_state:
             self._optimizer_state.check_portable()
 
-    def _begin(self) -> None:
-        model, options, samples = self.model, self.options, self.plan.samples
+    def _begin(self, idle: set[str] | None) -> None:
+        model, options, data = self.model, self.options, self.plan.data
         if location := options.init_from:
             self.delta.load(self.ranks.together(lambda: find_checkpoint(location)), options.init_strict, untouched=True)
-        if samples:
-            self.delta.idle = preflight.check_rows(model, samples, self.ranks)
-            preflight.report_idle(model, self.delta.idle)
-            preflight.calibrate(model, samples, self.delta.uncalibrated(), options.seed, self.ranks)
-        preflight.check_rows(model, self.plan.val_samples, self.ranks)
+        idle = self.feed.prepare() if idle is None else idle
+        if data:
+            self.delta.idle = self.feed.judge_idle(idle)
+            preflight.calibrate(model, data.entries, self.delta.uncalibrated(), options.seed, self.ranks)
         seed_rank(options.seed, 0, self.ranks)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
@@ -118,20 +126,12 @@ class Training:
         self._optimizer_state.write(saved["optimizer"], self.state.step)
         log.info(f"resuming from {checkpoint}, at step {self.state.step} of {self.settings.total_steps}")
 
-        # The rows were checked before step 1, but this machine's feature cache may be empty.
-        to_come = self._rows_to_come() if self.options.cache_features and self.plan.samples else []
-        preflight.check_rows(self.model, [*to_come, *self.plan.val_samples], self.ranks)
+        self.feed.prepare_rest(self.state.step)
         seed_rank(self.options.seed, self.state.step, self.ranks)
         if random_state:
             write_random_state(random_state, self.ranks.device)
 
-    def _rows_to_come(self) -> list[Sample]:
-        samples, done = self.plan.samples, self.state.step
-        order = updates(len(samples), self.settings.batch_size, self.options.seed, done)
-        steps = min(self.settings.total_steps - done, 2 * self.plan.steps_per_epoch)  # that many hold a whole epoch
-        return [samples[index] for index in sorted({index for batch in islice(order, steps) for index in batch})]
-
-    def update(self, batch: Batch | Sequence[Any]) -> dict[str, float]:
+    def update(self, get_batch: Callable[[], Loaded]) -> dict[str, float]:
         """Returns its figures, which are the same on every rank."""
         state, groups = self.state, self.engine.optimizer.param_groups
         if state.step >= self.settings.total_steps and not any(group["lr"] for group in groups):
@@ -141,11 +141,15 @@ class Training:
         self.progress.start(state.step)
         watch = Stopwatch(self.ranks.device)
         with watch.timing("data"):
-            processed = self._processed(batch)
+            loaded = self.ranks.together(get_batch)
+            is_lost = self.feed.settle(loaded)
         with self.using_model(training=True):
             self.model.noise_seed = zlib.crc32(f"{self.options.seed} {state.step}".encode())
-            outcome = run_update(self.engine, processed, self.settings, self.ranks, watch)
-        state.step += 1
+            if is_lost:
+                outcome = skip_update(self.engine, "all of its rows are bad")
+            else:
+                outcome = run_update(self.engine, loaded.batch, self.settings, self.ranks, watch)
+        state.step, state.cursor = state.step + 1, loaded.cursor or state.cursor
         self._own_figures = outcome.own_figures
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome.fault else 0
         if outcome.fault:
@@ -166,38 +170,26 @@ class Training:
     def report(self, figures: dict[str, float], bar: tqdm | None) -> None:
         self.progress.record(self.state.step, figures, self._own_figures, bar)
 
-    def evaluate(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """The model's figures on all of `samples`, each counted once. With none, it gives the figures' names."""
+    def evaluate(self, entries: Sequence[Entry]) -> dict[str, float]:
+        """The model's figures on all of `entries`, each counted once. With none, it gives the figures' names."""
         ranks, settings, tally = self.ranks, self.settings, Tally()
+        starts = range(0, max(len(entries), 1), settings.batch_size)
+        shares = (Update(entries[start : start + settings.batch_size]) for start in starts)
         with (
-            progress_bar(len(samples), "validating", "row", leave=False, delay=2) as bar,
+            progress_bar(len(entries), "validating", "row", leave=False, delay=2) as bar,
             self.using_model(training=False),
             undisturbed(ranks.device, self.options.seed),
+            closing(self.feed.loaded(shares)) as batches,
         ):
             self.model.noise_seed = self.options.seed
-            for start in range(0, max(len(samples), 1), settings.batch_size):
-                batch = self._processed(ranks.share(rows := samples[start : start + settings.batch_size]))
+            for _ in starts:
+                self.feed.settle(loaded := ranks.together(batches.__next__))
+                batch = loaded.batch
                 parts = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)
                 for part in evened(parts, batch.emptied(), ranks):
                     tally.add(part, self.engine(part))
-                bar.update(len(rows))
+                bar.update(min(settings.batch_size, len(entries) - bar.n))
         return tally.figures(ranks)
-
-    def _processed(self, batch: Batch | Sequence[Any]) -> Batch:
-        def process() -> Batch:
-            if isinstance(batch, Batch):
-                return batch
-            if not isinstance(batch, list | tuple):
-                raise AnytuneError(f"a batch should be a list of rows, not a {type(batch).__name__}")
-            whose = f"rank {self.ranks.data_rank}'s" if self.ranks.data_size > 1 else "the"
-            root = self.options.media_root or Path()
-            samples = [
-                row if isinstance(row, Sample) else parse_row(row, f"row {number} of {whose} batch", root)
-                for number, row in enumerate(batch, 1)
-            ]
-            return self.model.processor(samples)
-
-        return self.ranks.together(process)
 
     @contextmanager
     def running(self, hooks: dict[str, Hook]) -> Iterator[list[Hook]]:
@@ -236,6 +228,6 @@ class Training:
         self.progress.upload()  # first, so that no checkpoint is ahead of the logs
         if snapshot is None:
             return None
-        epoch = step / self.plan.steps_per_epoch if self.plan.samples else None
+        epoch = step / self.plan.steps_per_epoch if self.plan.data.rows else None
         manifest = snapshot.manifest.model_copy(update={"epoch": epoch, "run_id": self.run_id, "run": self.plan.record})
         return Snapshot(manifest, {**snapshot.files, **files})

@@ -94,6 +94,13 @@ def run_update(engine: Any, batch: Batch, settings: EngineSettings, ranks: Ranks
     return Outcome(figures, {"rows": len(batch.origins), **own}, fault)
 
 
+def skip_update(engine: Any, fault: str) -> Outcome:
+    figures = {"loss": math.nan, **_rates(engine), "tokens_per_second": 0.0}
+    engine.global_steps += 1
+    engine.lr_scheduler.step()
+    return Outcome(figures, {}, fault)
+
+
 def _rates(engine: Any) -> dict[str, float]:
     groups = engine.optimizer.param_groups
     names = [group.get("component", index or None) for index, group in enumerate(groups)]

@@ -1,5 +1,6 @@
 """The command line. Anything slow to import is imported after the flags have been checked."""
 
+import io
 import json
 import os
 import sys
@@ -11,15 +12,19 @@ from typing import Any
 
 from anytune import __version__
 from anytune.agent.arguments import resolve_options
-from anytune.agent.stages import read_stages
+from anytune.agent.stages import read_stages, unstarted
 from anytune.config import merge
-from anytune.errors import AnytuneError, suggestion
+from anytune.errors import AnytuneError, plural, suggestion
 from anytune.flags import Parser
 from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
 
 _CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
 _RELOCATIONS = ("llm", "encoders", "decoders", "retrieval_encoder", "precision")
+_READING = (
+    *("media_root", "columns", "ignore_columns", "stage", "pair_direction", "pair_prompts"),
+    *("skip_bad_rows", "max_row_bytes", "max_nesting"),
+)
 
 
 def train(parser: Parser, arguments: Sequence[str]) -> None:
@@ -68,7 +73,7 @@ def predict(parser: Parser, arguments: Sequence[str]) -> None:
     row = {f"{modality}s": values.get(modality) for modality in MODALITIES}
     row["messages"] = [{"role": role, "content": text} for role, text in turns if text is not None]
 
-    from anytune.data.rows import parse_prompt
+    from anytune.data.formats.reader import parse_prompt
 
     parse_prompt(row, "the prompt")  # before the wait for the model
 
@@ -79,7 +84,9 @@ def predict(parser: Parser, arguments: Sequence[str]) -> None:
         if isinstance(piece, str):
             print(piece, end="", flush=True)
         else:
-            print(f"\n{piece.save(_unused_name(Path(values.get('output', '')), piece.modality))}", end="")
+            print(f"\n{piece.save(_unused_name(Path(values.get('output', '')), piece.modality))}", end="", flush=True)
+            if piece.source:
+                print(f" (retrieved: {piece.source}, {piece.caption!r})", end="", file=sys.stderr, flush=True)
     print()
 
 
@@ -111,7 +118,67 @@ def census(parser: Parser, arguments: Sequence[str]) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
 
 
-_COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {"train": train, "predict": predict, "census": census}
+def check(parser: Parser, arguments: Sequence[str]) -> None:
+    """Report on data: its bad rows, what it holds, and how the model sees it."""
+    parser.usage = "%(prog)s --data X [--llm X] [options]"
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+    parser.add_argument("--quick", action="store_true", help="Decode no media, and load no tokenizer or encoder.")
+    parser.add_argument("--all", action="store_true", help="List every row that has a problem, and not 15 of a kind.")
+    parser.add_options(TrainOptions)
+    values = parser.values(arguments)
+    is_quick, limit = values.pop("quick", False), sys.maxsize if values.pop("all", False) else 15
+    stages = read_stages(values)
+    runs = [resolve_options(unstarted(one)) for one in stages] if stages else [resolve_options(values)]
+    if not all(options.data for options in runs):
+        parser.error("missing --data")
+
+    from anytune.agent.check import Check
+
+    bad = 0
+    for number, options in enumerate(runs, 1):
+        result = Check(options, is_quick)
+        _print(f"stage {number} of {len(runs)}\n" * bool(stages) + result.report(limit) + "\n" * (number < len(runs)))
+        bad += 0 if options.skip_bad_rows else len(result.problems)
+    if bad:
+        raise AnytuneError(f"the data has {plural(bad, 'bad row')}")
+
+
+def convert(parser: Parser, arguments: Sequence[str]) -> None:
+    """Print data as canonical JSON Lines. No media file is opened."""
+    parser.usage = "%(prog)s DATA [options]"
+    parser.add_argument("data", metavar="DATA", nargs="+", help=TrainOptions.model_fields["data"].description)
+    parser.add_options(TrainOptions, only=_READING)
+    options = TrainOptions(**merge(parser.values(arguments)))
+
+    from anytune.data.problems import Problem, grouped, refuse
+    from anytune.data.rows import to_row
+    from anytune.data.sets import check_columns, entries_of, open_sets, unused_columns
+
+    sets, problems = open_sets(options, "data"), []
+    for entry in entries_of(sets):
+        if isinstance(entry, Problem):
+            problems.append(entry)
+        else:
+            _print(json.dumps(to_row(entry), ensure_ascii=False))
+    check_columns(sets)
+    for line in unused_columns(sets):
+        print(line, file=sys.stderr)
+    if not options.skip_bad_rows:
+        refuse(problems, "They are left out of the output, which --skip_bad_rows true accepts.")
+    elif problems:
+        print(f"skipped {plural(len(problems), 'bad row')}\n{grouped(problems, len(problems))}", file=sys.stderr)
+
+
+def _print(text: str) -> None:
+    """A path can hold bytes that are no text, and the terminal may not know every character."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    print(text)
+
+
+_COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
+    command.__name__: command for command in (train, predict, check, convert, census)
+}
 
 
 def _pick(values: dict[str, Any], names: Any) -> dict[str, Any]:
@@ -146,4 +213,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # as when `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

@@ -38,7 +38,7 @@ class ConsoleHandler(logging.Handler):
             tqdm.write(label + record.getMessage(), file=_STDERR)
 
 
-def progress_bar(total: int, description: str, unit: str, **settings: Any) -> tqdm:
+def progress_bar(total: int | None, description: str, unit: str, **settings: Any) -> tqdm:
     # In a log file every redraw stays, so redraw seldom there.
     interval = 0.2 if sys.stderr.isatty() else 30.0
     return tqdm(

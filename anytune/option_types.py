@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -16,6 +16,18 @@ NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 
 class Bare(str):
     """Text that was typed without quotes. Where no option's type says what it is, its looks decide."""
+
+
+class Rows:
+    """Rows that a program gave. Wrapped, they are neither copied nor printed with the options."""
+
+    def __init__(self, rows: Any) -> None:
+        if isinstance(rows, Iterator) or not isinstance(rows, Iterable | Sized) or isinstance(rows, Mapping | bytes):
+            raise AnytuneError(
+                f"data should be a path, a list of rows or a data set's split, not a {type(rows).__name__}"
+            )
+        is_frame = hasattr(rows, "iloc")  # it is indexed by column
+        self.rows = cast(Any, rows).to_dict("records") if is_frame else rows
 
 
 def _typed(value: Any) -> Any:
@@ -45,14 +57,14 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _local(value: Any) -> Any:
+def local(value: Any) -> Any:
     if isinstance(value, str) and "://" in value:
         raise ValueError("should be a local path, not a URL")
     return _as_text(value)
 
 
 def as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | Path | Mapping) else value
+    return [value] if isinstance(value, str | int | float | Path | Mapping) else value
 
 
 def _anchored(source: str) -> str:
@@ -77,7 +89,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Text = Annotated[str, BeforeValidator(_as_text)]
-Location = Annotated[Path, BeforeValidator(_local), AfterValidator(Path.expanduser)]
+Location = Annotated[Path, BeforeValidator(local), AfterValidator(Path.expanduser)]
 Source = Annotated[Text, AfterValidator(_anchored)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_typed)]
 

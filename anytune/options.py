@@ -1,6 +1,8 @@
 """Every option, once. Flags, config keys, help text and validation are all made from these classes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -15,16 +17,20 @@ from anytune.option_types import (
     Location,
     Options,
     Positive,
+    Rows,
     Source,
     Text,
     Whole,
     as_list,
+    local,
     shaped,
 )
 
 Modality = Literal["image", "audio", "video"]
 Precision = Literal["fp32", "bf16", "fp16"]
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
+Column = Literal["messages", "prompt", "input", "answer", "system", "image", "audio", "video"]
+MAX_PIXELS, MAX_SECONDS, MAX_ROW_BYTES, MAX_NESTING = 250_000_000, 6 * 3600.0, 2**28, 64
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,30 @@ def _hook_entry(entry: Any) -> Any:
     if not isinstance(entry, dict) or not isinstance(entry.get("class"), str):
         raise ValueError("should each be file.py:Class, or `class` and its arguments; give hook objects to fit")
     return entry
+
+
+def _path_or_rows(data: Any) -> Any:
+    return data if isinstance(data, Rows) else str(local(data)) if isinstance(data, str | PathLike) else Rows(data)
+
+
+class DataSet(Options):
+    """An entry of data or val_data, with settings of its own."""
+
+    data: Annotated[Any, BeforeValidator(_path_or_rows)]
+    weight: Positive | None = None
+    columns: dict[Column, Text] = {}
+    media_root: Location | None = None
+
+
+def _data_sets(value: Any) -> list[Any]:
+    def is_entry(one: Any) -> bool:
+        is_meant_as_one = isinstance(one, Mapping) and ("data" in one or one.keys() <= {"path", *DataSet.model_fields})
+        return is_meant_as_one or isinstance(one, DataSet)
+
+    is_list = isinstance(value, list | tuple)
+    holds_rows = is_list and value and isinstance(value[0], Mapping) and not is_entry(value[0])
+    sets = value if is_list and not holds_rows else [value]
+    return [one if is_entry(one) else {"data": one} for one in sets]
 
 
 _AFFIX = r"(?!.*step-\d)[\w.=+-]*"
@@ -111,15 +141,39 @@ class Recipe(Options):
     """Names of the LM's layers that get LoRA. By default, its attention projections."""
     parse_control_tokens: bool = False
     """Read control tokens typed inside a message, such as <|im_end|>, as those tokens and not as text."""
+    max_pixels: Count = MAX_PIXELS
+    """Refuse an image or a video frame with more pixels than this."""
+    max_seconds: Positive = MAX_SECONDS
+    """Refuse audio or video that lasts longer than this."""
 
 
 class TrainOptions(Recipe):
     """The options of `anytune train`. Those left at None come from the DeepSpeed JSON, or else from a default."""
 
-    data: Annotated[list[Location], BeforeValidator(as_list)] = []
-    """JSON Lines files of conversations."""
-    val_data: Annotated[list[Location], BeforeValidator(as_list)] = []
-    """JSON Lines files to validate on, after each epoch and at the end."""
+    data: Annotated[list[DataSet], BeforeValidator(_data_sets)] = []
+    """Data sets: each a file, a folder, a pattern in quotes, or the hub's owner/name[:split]."""
+    val_data: Annotated[list[DataSet], BeforeValidator(_data_sets)] = []
+    """Data sets to validate on, after each epoch and at the end."""
+    data_weights: Annotated[list[Positive], BeforeValidator(as_list)] = []
+    """Each data set's share of the samples. By default every row counts alike."""
+    columns: dict[Column, Text] = {}
+    """The column that holds this, where its name does not say."""
+    ignore_columns: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """Columns to read as if they were not there."""
+    skip_bad_rows: bool = False
+    """Train without bad rows, and list them in LOG_PATH/bad_rows.jsonl. By default one stops the run."""
+    allow_urls: bool = False
+    """Fetch media that rows name by an http or https URL."""
+    streaming: bool = False
+    """Read the shards of data in turn, with no index and no check of all rows first. It needs max_steps."""
+    shuffle_window: Count = 2048
+    """How many rows of a stream are held and shuffled at once."""
+    workers: Whole | None = None
+    """Threads of each rank that decode ahead; by default its share of the cores, up to 8."""
+    max_row_bytes: Count = MAX_ROW_BYTES
+    """Refuse a row, a member of an archive or a download that is larger than this."""
+    max_nesting: Count = MAX_NESTING
+    """Refuse JSON that nests deeper than this."""
     media_root: Location | None = None
     """The folder that media paths are relative to. By default, the data file's."""
     pair_direction: Literal["to_text", "to_media", "both"] | None = None
@@ -218,6 +272,8 @@ class TrainOptions(Recipe):
     """Log to this project of Weights & Biases too."""
     cache_dir: Location | None = None
     """Where encoder features are kept; ~/.cache/anytune by default."""
+    cache_gb: Positive = 100.0
+    """The most gigabytes that cache_dir holds. What was used longest ago makes room."""
     cache_features: bool = True
     """With false, encode media afresh in every epoch and store no features."""
     local_rank: int | None = None

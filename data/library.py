@@ -3,18 +3,22 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from anytune.data.jsonl import read_rows
-from anytune.data.pairs import is_pair, read_pair
-from anytune.data.rows import existing_file
+from anytune.data.files import File, Local, size_of
+from anytune.data.formats.pairs import Pairing
+from anytune.data.formats.reader import RowReader
+from anytune.data.problems import Kind, Problem, refuse
+from anytune.data.sample import Sample
+from anytune.data.sets import Part
+from anytune.data.shards.base import Limits
+from anytune.data.shards.finding import Finder
 from anytune.errors import AnytuneError
 from anytune.options import Modality
 
 
 @dataclass
 class Library:
-    """A JSON Lines file of caption pairs. It is read when first needed, and rows of other modalities are left out."""
+    """A data file of caption pairs. It is read when first needed, and rows of other modalities are left out."""
 
     path: Path
     modality: Modality
@@ -23,8 +27,18 @@ class Library:
     def files(self) -> dict[str, list[Path]]:
         """By caption."""
         files: dict[str, list[Path]] = {}
-        for caption, file in read_rows([self.path], self._item):
-            files.setdefault(caption, []).append(file)
+        problems, reader = [], RowReader(Pairing("to_media"))
+        shards = Finder(Limits(reader.max_row_bytes, reader.max_nesting)).shards(str(self.path), "the library")
+        for entry in (entry for shard in shards for entry in Part(shard, reader)):
+            if isinstance(entry, Problem):
+                problems.append(entry)
+                continue
+            try:
+                for caption, file in self._items(entry):
+                    files.setdefault(caption, []).append(file)
+            except AnytuneError as error:
+                problems.append(Problem.of(entry.origin, error, Kind.MALFORMED))
+        refuse(problems)
         if not files:
             raise AnytuneError(f"the library {self.path} has no {self.modality}")
         return files
@@ -33,14 +47,15 @@ class Library:
     def _captions(self) -> dict[Path, str]:
         return {file.resolve(): caption for caption, files in self.files.items() for file in files}
 
-    def caption_of(self, file: Path) -> str | None:
-        return self._captions.get(file.resolve())
+    def caption_of(self, file: File) -> str | None:
+        return self._captions.get(Path(file).resolve()) if isinstance(file, Local) else None
 
-    def _item(self, row: Any, origin: str, _: Path) -> list[tuple[str, Path]]:
-        try:
-            if not is_pair(row):
-                raise AnytuneError(f'a row of a library should be {{"{self.modality}": FILE, "caption": TEXT}}')
-            modality, file, caption = read_pair(row)
-            return [(caption, existing_file(file, self.path.parent)[0])] if modality == self.modality else []
-        except AnytuneError as error:
-            raise AnytuneError(f"{origin}: {error}") from error
+    def _items(self, sample: Sample) -> list[tuple[str, Path]]:
+        pairs = [(one.modality, one.caption, one.file) for one in sample.outputs if one.caption]
+        local = [(modality, caption, file) for modality, caption, file in pairs if isinstance(file, Local)]
+        if not local or len(local) < len(sample.items):
+            raise AnytuneError(f'a row of a library should be {{"{self.modality}": FILE, "caption": TEXT}}')
+        own = [(caption, file) for modality, caption, file in local if modality == self.modality]
+        for _, file in own:
+            size_of(file)
+        return [(caption, Path(file)) for caption, file in own]

@@ -1,19 +1,25 @@
 """The one form that every data row and every prompt takes."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from anytune.data.files import File
 from anytune.options import Modality
+
+Source = File | tuple[File, ...]
+"""A file, or the frames of a video."""
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """A file that is not opened until its features are needed."""
+    """It is not opened until its features are needed."""
 
     modality: Modality
-    path: Path
-    size: int = field(default=0, compare=False)  # in bytes
+    source: Source
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,28 +27,40 @@ class Output:
     """Media in an answer. In a prompt's earlier answers it may have nothing but its modality."""
 
     modality: Modality
-    path: Path | None = None
+    file: File | None = None
     caption: str | None = None
-    embedding: Path | None = None
-    size: int = field(default=0, compare=False)  # of its files, in bytes
+    embedding: File | None = None
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return tuple(file for file in (self.file, self.embedding) if file is not None)
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str
     parts: tuple[str | Media | Output, ...]
+    extras: dict[str, Any] | None = None
+    """tool_calls, tool_call_id and name, as chat templates take them."""
+    trains: bool = True
+    """False for an answer that is only context."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    origin: str  # such as "train.jsonl:12", for error messages
+    origin: str = field(compare=False)  # such as "train.jsonl:12", for error messages
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
+    id: str | int | None = field(default=None, compare=False)
+
+    @property
+    def items(self) -> list[Media | Output]:
+        return [part for message in self.messages for part in message.parts if not isinstance(part, str)]
 
     @property
     def media(self) -> list[Media]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, Media)]
+        return [item for item in self.items if isinstance(item, Media)]
 
     @property
     def outputs(self) -> list[Output]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, Output)]
+        return [item for item in self.items if isinstance(item, Output)]

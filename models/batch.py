@@ -44,6 +44,7 @@ class Example:
     cut: bool = False  # max_length cost it some labels
     origin: str = ""
     outputs: tuple[OutputSpan, ...] = ()
+    whole_length: int = 0  # up to its last label, before any cut
 
 
 @dataclass(frozen=True)

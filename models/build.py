@@ -10,27 +10,28 @@ import torch
 
 from anytune.console import log
 from anytune.errors import AnytuneError
-from anytune.models.cache import FeatureCache, default_cache_dir
+from anytune.models.cache import Budget, FeatureCache, default_cache_dir
 from anytune.models.chat import ChatFormat
 from anytune.models.composed import ComposedModel
 from anytune.models.decoders.base import Decoder, Site
 from anytune.models.decoders.denoising import Denoiser
 from anytune.models.decoders.loading import open_decoders
 from anytune.models.decoders.pipeline import Pipeline
-from anytune.models.encoders.base import Encoder
+from anytune.models.encoders.base import Encoder, Reader
 from anytune.models.encoders.loading import load_encoders
 from anytune.models.fingerprint import digest, tokenizer_fingerprint, weights_fingerprint
 from anytune.models.heads import OutputHead
 from anytune.models.lora import add_lora
 from anytune.models.outlets import Outlet
-from anytune.models.pretrained import load_lm, load_tokenizer, quiet_transformers
+from anytune.models.pretrained import load_lm, load_skeleton, load_tokenizer, quiet_transformers
+from anytune.models.preview import Preview, StandInReader
 from anytune.models.probe import context_length, probe
 from anytune.models.processor import Processor
 from anytune.models.projector import Projector
 from anytune.models.protocol import Component, TunableModel
 from anytune.models.signals import DEFAULT_SIGNAL_TOKENS, SignalIds, SignalTokens
 from anytune.models.targets import TargetReader
-from anytune.options import STAGES, Modality, Recipe, TrainOptions
+from anytune.options import MODALITIES, STAGES, Modality, Recipe, TrainOptions
 
 _DEFAULT_MAX_LENGTH = 2048
 _FEATURES_VERSION = 1  # raise it when decoding or pooling changes, to retire old caches
@@ -64,7 +65,7 @@ def assemble(
     components = [Component("lm", "lm", [lm], options.llm, identity)]
     width = lm.get_input_embeddings().embedding_dim
 
-    lengths = {modality: recipe.signal_tokens.get(modality, DEFAULT_SIGNAL_TOKENS) for modality in decoders}
+    lengths = _signal_lengths(decoders, recipe)
     signal_ids = SignalIds.after(lm, lengths)
     signals, outlets = {}, {}
     for modality, decoder in decoders.items():
@@ -91,7 +92,7 @@ def assemble(
             projectors[modality] = Projector(recipe.projector, encoder.width, width).to(device)
         projectors[modality].layers.to(dtype)
         if options.cache_features:
-            caches[modality] = FeatureCache(cache_dir / "features" / _cache_name(encoder, identity, dtype))
+            caches[modality] = FeatureCache(cache_dir / "features" / _cache_name(encoder, identity, dtype), site.budget)
         components += [
             Component(f"encoder.{modality}", "encoder", [encoder], source, identity, replicated=True),
             Component(name, "projector", [projectors[modality]], identity={"projector": recipe.projector}),
@@ -105,13 +106,9 @@ def assemble(
             Component(f"decoder.{modality}", "decoder", [], outlet.decoder.source, outlet.decoder.identity),
         ]
 
-    targets = {
-        modality: TargetReader(decoder.shapes, getattr(decoder, "library", None), bool(outlets[modality].denoiser))
-        for modality, decoder in decoders.items()
-    }
     readers = {modality: encoder.reader for modality, encoder in encoders.items()}
     limits = _max_length(options, lm), abilities.pack_limit
-    processor = Processor(chat, readers, caches, *limits, filler_id, signal_ids, targets)
+    processor = Processor(chat, readers, caches, *limits, filler_id, signal_ids, _target_readers(decoders, options))
     model = ComposedModel(lm, encoders, projectors, signals, outlets, processor, abilities, recipe, components)
     model.requires_grad_(False)
     for component in components:
@@ -120,12 +117,39 @@ def assemble(
     return model.eval()
 
 
+def assemble_preview(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> Preview:
+    assert options.llm is not None
+    decoders = open_decoders(options, _site(options, device, dtype), {})
+    lm = load_skeleton(options.llm)
+    chat = ChatFormat(load_tokenizer(options.llm), options.parse_control_tokens)
+    readers: dict[Modality, Reader] = {modality: StandInReader(modality, options) for modality in MODALITIES}
+    readers |= {modality: encoder.reader for modality, encoder in load_encoders(options, device, dtype).items()}
+    signal_ids, targets = SignalIds.after(lm, _signal_lengths(decoders, options)), _target_readers(decoders, options)
+    return Preview(Processor(chat, readers, {}, _max_length(options, lm), None, 0, signal_ids, targets))
+
+
+def _signal_lengths(decoders: Mapping[Modality, Decoder], recipe: Recipe) -> dict[Modality, int]:
+    return {modality: recipe.signal_tokens.get(modality, DEFAULT_SIGNAL_TOKENS) for modality in decoders}
+
+
+def _target_readers(decoders: Mapping[Modality, Decoder], options: TrainOptions) -> dict[Modality, TargetReader]:
+    return {
+        modality: TargetReader(one.shapes, getattr(one, "library", None), _denoises(one, options), options.max_pixels)
+        for modality, one in decoders.items()
+    }
+
+
+def _denoises(decoder: Decoder, options: TrainOptions) -> bool:
+    return bool(options.denoise_weight) and decoder.modality == "image" and isinstance(decoder, Pipeline)
+
+
 def check_decoders(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> None:
     open_decoders(options, _site(options, device, dtype), {})
 
 
 def _site(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> Site:
-    return Site(device, dtype, options.cache_dir or default_cache_dir(), options.cache_features)
+    budget = Budget(options.cache_dir or default_cache_dir(), options.cache_gb * 1e9)
+    return Site(device, dtype, budget, options.cache_features)
 
 
 def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Outlet:
@@ -137,8 +161,7 @@ def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Ou
     width = sum(states[layer].shape[-1] for layer in options.head_layers)
     head = OutputHead(options.output_head, tokens, width, decoder.shapes).to(lm.device)
     head.layers.to(lm.dtype)
-    denoises = options.denoise_weight and decoder.modality == "image"
-    denoiser = Denoiser(decoder) if denoises and isinstance(decoder, Pipeline) else None
+    denoiser = Denoiser(decoder) if isinstance(decoder, Pipeline) and _denoises(decoder, options) else None
     weights = options.align_weight, options.denoise_weight
     return Outlet(decoder.modality, tokens, head, decoder, options.head_layers, *weights, denoiser)
 

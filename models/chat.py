@@ -4,10 +4,12 @@ To learn where things land in the rendered text, marks are put into the messages
 would fail where one text occurs twice, or where the template trims it.
 """
 
+import copy
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,10 +26,13 @@ _PLAIN_TEMPLATE = (
     "{% if tools %}{{ 'Tools:\\n' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}{{ ':\\n' }}{{ message['content'] }}"
+    "{% for call in message['tool_calls'] or [] %}{{ '\\nCall: ' }}{{ call['function'] | tojson }}{% endfor %}"
     "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+_CALLS = "tool_calls"
+Turn = dict[str, Any]
 _QUESTION, _REPLY = Message("user", ("Hi",)), Message("assistant", ("Hello",))
 
 
@@ -72,7 +77,7 @@ class ChatFormat:
         answered = self._apply([*question, _plain(_REPLY)], None, False)
         if prompt == self._apply(question, None, False):
             return None
-        common = sum(takewhile(bool, map(str.__eq__, prompt, answered)))
+        common = _common(prompt, answered)
         for token in self.tokenizer.added_tokens_decoder.values():
             start = prompt.rfind(token.content)
             if 0 <= start < common < start + len(token.content):
@@ -99,36 +104,47 @@ class ChatFormat:
 
     def render(self, sample: Sample) -> Rendering:
         """The whole conversation, with its answers located."""
-        messages = [{"role": message.role, "content": self._marked(message)} for message in sample.messages]
+        messages = [self._marked(message) for message in sample.messages]
         text = self._apply(messages, sample.tools, False)
         self._verify(sample, text)
-        return _read_marks(self._close_answers(self._open_answers(text, messages, sample)))
+        rendering = _read_marks(self._close_answers(self._open_answers(text, messages, sample)))
+        trained = [message.trains for message in sample.messages if message.role == "assistant"]
+        return replace(rendering, answers=list(compress(rendering.answers, trained)))
 
     def render_prompt(self, sample: Sample) -> Rendering:
         """The conversation up to where its next answer begins."""
-        messages = [{"role": message.role, "content": self._marked(message)} for message in sample.messages]
+        messages = [self._marked(message) for message in sample.messages]
         self._verify(sample, self._apply(messages, sample.tools, False))
         return _read_marks(self._close_answers(self._prompt(messages, sample)))
 
-    def _prompt(self, messages: list[dict[str, str]], sample: Sample) -> str:
+    def _prompt(self, messages: list[Turn], sample: Sample) -> str:
         if self._prompt_surplus is not None:
             return self._apply(messages, sample.tools, True).removesuffix(self._prompt_surplus)
-        answered = self._apply([*messages, {"role": "assistant", "content": self._marked(_REPLY)}], sample.tools, False)
+        answered = self._apply([*messages, self._marked(_REPLY)], sample.tools, False)
         return answered[: answered.rindex(_ANSWER)].rstrip(" ")
 
-    def _marked(self, message: Message) -> str:
-        if any(isinstance(part, str) and _RESERVED.search(part) for part in message.parts):
+    def _marked(self, message: Message) -> Turn:
+        texts = [json.dumps(message.extras, ensure_ascii=False)] if message.extras else []
+        if any(isinstance(part, str) and _RESERVED.search(part) for part in (*message.parts, *texts)):
             raise AnytuneError("a message holds one of the noncharacters U+FDD0 to U+FDD4, which are reserved")
-        text = _plain(message)["content"]
-        if not self.parse_control_tokens:
-            text = self.control.sub(lambda match: _TYPED + match[0], text)
-        if message.role != "assistant":
-            return text
-        # Marks go inside the outer white space, so that a template which trims it still can.
-        start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-        return text[:start] + _ANSWER + text[start:end] + _ANSWER_END + text[end:]
+        turn = self._with_typed_marks(_plain(message))
+        if message.role == "assistant" and _CALLS not in turn:  # with calls, even an empty text may change the format
+            # Marks go inside the outer white space, so that a template which trims it still can.
+            text = turn["content"]
+            start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+            turn["content"] = text[:start] + _ANSWER + text[start:end] + _ANSWER_END + text[end:]
+        return turn
 
-    def _apply(self, messages: list[dict[str, str]], tools: Any, add_generation_prompt: bool) -> str:
+    def _with_typed_marks(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._with_typed_marks(key): self._with_typed_marks(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._with_typed_marks(item) for item in value]
+        if isinstance(value, str) and not self.parse_control_tokens:
+            return self.control.sub(lambda match: _TYPED + match[0], value)
+        return value
+
+    def _apply(self, messages: list[Turn], tools: Any, add_generation_prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
@@ -138,31 +154,48 @@ class ChatFormat:
 
     def _verify(self, sample: Sample, marked: str) -> None:
         messages = [_plain(message) for message in sample.messages]
-        answers = sum(message["role"] == "assistant" for message in messages)
-        stand_ins = [{"role": message.role, "content": _SAID} for message in sample.messages]
+        answers = sum(turn["role"] == "assistant" and _CALLS not in turn for turn in messages)
+        stand_ins = [turn if _CALLS in turn and not turn["content"] else turn | {"content": _SAID} for turn in messages]
         written = self._apply(stand_ins, sample.tools, False).count(_SAID)
-        if marked.count(_ANSWER_END) != answers or written < len(messages):
+        if marked.count(_ANSWER_END) != answers or written < sum(turn["content"] == _SAID for turn in stand_ins):
             raise AnytuneError("the LM's chat template leaves out a message; it may not know that role")
-        if marked.count(MEDIA) != len(sample.media) + len(sample.outputs):
+        if marked.count(MEDIA) != len(sample.items):
             raise AnytuneError("the LM's chat template drops or repeats a media marker")
-        if _MARK.sub("", marked) != self._apply(messages, sample.tools, False):
+        if _MARK.sub("", marked) != (plain := self._apply(messages, sample.tools, False)):
             raise AnytuneError("the LM's chat template rewrites a message, so its answers cannot be located")
+        for turn, message in enumerate(messages):
+            for call in range(len(message.get(_CALLS, ()))):
+                if _SAID not in self._apply(_with_marked_call(messages, turn, call), sample.tools, False):
+                    raise AnytuneError("the LM's chat template leaves out a tool call; use an LM that knows tools")
+        if sample.tools and plain == self._apply(messages, None, False):
+            raise AnytuneError("the LM's chat template leaves out the tools; use another LM, or --ignore_columns tools")
 
-    def _open_answers(self, text: str, messages: list[dict[str, str]], sample: Sample) -> str:
+    def _open_answers(self, text: str, messages: list[Turn], sample: Sample) -> str:
         """Moves each answer's start back to where generation would begin."""
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        ends = [match.start() for match in re.finditer(_ANSWER_END, text)]
+        ends = (match.start() for match in re.finditer(_ANSWER_END, text))
         pieces, done = [], 0
-        for turn, end in zip(turns, ends, strict=True):
+        for turn in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
+            has_calls = _CALLS in messages[turn]
+            end = self._end_of_calls(text, messages, turn, sample) if has_calls else next(ends)
             prompt = self._prompt(messages[:turn], sample)
             start = len(prompt) if done <= len(prompt) <= end and text.startswith(prompt) else end
             if (mark := text.find(_ANSWER, done, end)) >= 0:
                 start = min(start, mark)
             if start == end:
                 raise AnytuneError("the LM's chat template rewrites an answer, so its start cannot be located")
-            pieces += [text[done:start], _ANSWER, text[start:end].replace(_ANSWER, "")]
+            pieces += [text[done:start], _ANSWER, text[start:end].replace(_ANSWER, ""), _ANSWER_END * has_calls]
             done = end
         return "".join(pieces) + text[done:]
+
+    def _end_of_calls(self, text: str, messages: list[Turn], turn: int, sample: Sample) -> int:
+        """Where the token that ends the turn stands, in what a conversation that stopped there has in common."""
+        marked = _with_marked_call(messages, turn, -1)
+        start = self._apply(marked, sample.tools, False).index(_SAID)
+        alone = self._apply(marked[: turn + 1], sample.tools, False).partition(_SAID)[2].replace(_SAID, "")
+        tail = alone[: _common(alone, text[start:])]
+        tokens = [found for found in self.control.finditer(tail) if not tail.endswith(_TYPED, 0, found.start())]
+        ending = [found for found in tokens if found[0] in self.end_tokens][:1] or tokens[-1:]
+        return start + (ending[0].start() if ending else len(tail.rstrip()))
 
     def _close_answers(self, text: str) -> str:
         """Moves each answer's end past the token that ends the turn."""
@@ -189,9 +222,20 @@ def _control_tokens(tokenizer: Any, rendered: str) -> set[str]:
     return {token for token, special in added.items() if special or (token in rendered and token not in paired)}
 
 
-def _plain(message: Message) -> dict[str, str]:
+def _plain(message: Message) -> Turn:
     content = "".join(part if isinstance(part, str) else MEDIA for part in message.parts)
-    return {"role": message.role, "content": content}
+    return {"role": message.role, "content": content, **(message.extras or {})}
+
+
+def _with_marked_call(messages: list[Turn], turn: int, call: int) -> list[Turn]:
+    marked = [*messages[:turn], copy.deepcopy(messages[turn]), *messages[turn + 1 :]]
+    function = marked[turn][_CALLS][call]["function"]
+    function["name"] = _SAID + function["name"]
+    return marked
+
+
+def _common(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one, other)))
 
 
 def _read_marks(marked: str) -> Rendering:

@@ -1,6 +1,6 @@
 """Any causal LM, with an encoder and a projector for each new sense, and an outlet for each kind of media it makes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -155,10 +155,10 @@ class ComposedModel(TunableModel):
             made[modality] = iter(outlet.drafts(states, slots))
         return [[next(made[kind]) for own, _, kind in blocks if own == row] for row in range(len(prompts))]
 
-    def prepare(self, samples: Sequence[Sample]) -> Iterator[RowReport]:
-        return prepare_rows(samples, self.processor, self.encoders, self.outlets)
+    def prepare(self, samples: Sequence[Sample], workers: int) -> Iterator[RowReport]:
+        return prepare_rows(samples, self.processor, self.encoders, self.outlets, workers)
 
-    def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
+    def calibrate(self, samples: Iterable[Sample], fresh: Collection[str]) -> None:
         for modality, projector in self.projectors.items():
             if f"projector.{modality}" in fresh:
                 features = calibration_features(samples, modality, self.processor, self.encoders[modality])

@@ -1,12 +1,14 @@
 """Running the frozen encoders: on demand, and over the whole data set before step 1."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import torch
 from torch import Tensor
 
+from anytune.data.problems import Kind, Problem
 from anytune.data.sample import Sample
+from anytune.data.workers import ahead
 from anytune.errors import AnytuneError
 from anytune.models.batch import Example, MediaSpan
 from anytune.models.encoders.base import Encoder, RawInput
@@ -32,26 +34,33 @@ def prepare_rows(
     processor: Processor,
     encoders: Mapping[Modality, Encoder],
     outlets: Mapping[Modality, Outlet],
+    workers: int,
 ) -> Iterator[RowReport]:
     """Processes each row as training will, and fills the caches of features and targets on the way."""
-    for start in range(0, len(samples), _ROWS_AT_ONCE):
-        examples: list[Example] = []
-        for sample in samples[start : start + _ROWS_AT_ONCE]:
-            try:
-                examples.append(example := processor.example(sample))
-            except AnytuneError as error:
-                yield RowReport(sample.origin, problem=str(error))
+
+    def process(sample: Sample) -> Example | Problem:
+        try:
+            return processor.example(sample)
+        except AnytuneError as error:
+            return Problem.of(sample.origin, error, Kind.UNFIT)
+
+    results = ahead(process, samples, workers, _ROWS_AT_ONCE)
+    while some := list(islice(results, _ROWS_AT_ONCE)):
+        examples = [example for example in some if isinstance(example, Example)]
+        for example in some:
+            if isinstance(example, Problem):
+                yield RowReport(example)
                 continue
             absent = set(encoders) - {span.modality for span in example.media}
             unmade = set(outlets) - {span.modality for span in example.outputs}
             skips = [f"projector.{m}" for m in absent] + [f"{part}.{m}" for m in unmade for part in ("signal", "head")]
-            yield RowReport(sample.origin, cut=example.cut, skips=frozenset(skips))
+            yield RowReport(cut=example.cut, skips=frozenset(skips))
         for outlet in outlets.values():
             if outlet.decoder.site.caches:
                 outlet.targets([span for _, span in outlet.spans(examples)])
         for modality, cache in processor.caches.items():
             spans = [span for example in examples for span in example.media if span.modality == modality]
-            misses = [span for span in spans if isinstance(span.content, RawInput)]
+            misses = [span for span in spans if isinstance(span.content, RawInput) and cache.is_writable]
             for span, features in zip(misses, features_of(misses, encoders[modality]), strict=True):
                 cache.put(span.key, features)
     for cache in processor.caches.values():
@@ -61,7 +70,7 @@ def prepare_rows(
 
 
 def calibration_features(
-    samples: Sequence[Sample], modality: Modality, processor: Processor, encoder: Encoder
+    samples: Iterable[Sample], modality: Modality, processor: Processor, encoder: Encoder
 ) -> Tensor:
     """rows x width, from the first items of a modality."""
     media = (item for sample in samples for item in sample.media if item.modality == modality)

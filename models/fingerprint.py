@@ -17,6 +17,7 @@ import torch
 from safetensors import safe_open
 from transformers.utils import cached_file
 
+from anytune.data.files import File, Local, Member, Url, open_file, size_of
 from anytune.errors import AnytuneError
 
 _WEIGHT_FILES = (
@@ -25,6 +26,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_MOST_BYTES_HASHED = 2**26
 _TOKENIZER_PROBE = "The 3 quick  foxes don't jump 12,345 times:\n\tNaïve café, 東京, привет 🙂 def f(x): return x**2"
 
 
@@ -37,7 +39,20 @@ def content_digest(path: Path) -> str:
     return _content_digest(_stamp(path))
 
 
-@lru_cache(maxsize=2**20)
+def media_key(file: File) -> str:
+    """Of its content. A URL, or a file so large that reading it would cost more than its frames, is known by name."""
+    is_large = size_of(file) > _MOST_BYTES_HASHED
+    if isinstance(file, Url):
+        return digest(file.name)
+    if isinstance(file, Local):
+        return digest(_stamp(Path(file))) if is_large else content_digest(Path(file))
+    if isinstance(file, Member) and is_large:
+        return digest([_stamp(file.archive), file.offset])
+    with open_file(file) as stream:
+        return hashlib.sha256(stream.read()).hexdigest()
+
+
+@lru_cache(maxsize=2**17)
 def _content_digest(stamp: tuple[str, int, int, int]) -> str:
     with Path(stamp[0]).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """The output half of a model: for each modality, signal tokens, a head and a frozen decoder."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -69,7 +69,7 @@ class Outlet:
         rows = [next(captions) if isinstance(span.target, str) else span.target for span in spans]
         return torch.stack(given) if (given := [row for row in rows if row is not None]) else embedded
 
-    def calibrate(self, samples: Sequence[Sample], processor: Processor) -> None:
+    def calibrate(self, samples: Iterable[Sample], processor: Processor) -> None:
         items = (item for sample in samples for item in sample.outputs if item.modality == self.modality)
         count = min(_CALIBRATION_ITEMS, max(16, _CALIBRATION_NUMBERS // len(self.head.mean)))
         spans = [processor.target_readers[self.modality](item, 0) for item in islice(items, count)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as hf_logging
 
 from anytune.console import is_first_rank
@@ -50,6 +50,16 @@ def load_lm(source: str, dtype: torch.dtype) -> Any:
         heading = f"{source} is not a whole causal language model; these weights would be random:"
         raise AnytuneError(listing(heading, sorted(report["missing_keys"]), limit=5))
     return lm.requires_grad_(False).eval()
+
+
+def load_skeleton(source: str) -> Any:
+    """The LM's shapes and settings, with no weights."""
+    config = load(AutoConfig, source, "language model")
+    try:
+        with torch.device("meta"), quiet_transformers():
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError as error:
+        raise AnytuneError(f"cannot load the language model from {source}: {first_line(error)}") from error
 
 
 def load_tokenizer(source: str) -> Any:

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from anytune.data.problems import BadRow, Kind
 from anytune.data.sample import Media, Output, Sample
 from anytune.errors import AnytuneError
 from anytune.models.batch import IGNORE, Example, MediaSpan, TokenBatch
 from anytune.models.cache import FeatureCache
 from anytune.models.chat import ChatFormat, Rendering
 from anytune.models.encoders.base import Reader
-from anytune.models.fingerprint import content_digest
+from anytune.models.fingerprint import digest, media_key
 from anytune.models.signals import SignalIds
 from anytune.models.targets import TargetReader
 from anytune.models.tokenizing import ChatTokenizer
@@ -47,15 +48,16 @@ class Processor:
                 raise AnytuneError("the tokenizer gives no tokens for its answers")
             kept = [position for position in positions if position < self.max_length]
             if not kept:
-                raise AnytuneError(
+                raise BadRow(
                     f"max_length {self.max_length} leaves it no label, as its first answer starts at token "
-                    f"{positions[0] + 1}; raise max_length or shorten the row"
+                    f"{positions[0] + 1}; raise max_length or shorten the row",
+                    Kind.UNLABELLED,
                 )
             end = kept[-1]
             outputs = tuple(self.target_readers[item.modality](item, start) for item, start in blocks if start < end)
         targets = [ids[position] if labelled[position] else IGNORE for position in range(1, end + 1)]
         spans = tuple(span for span in media if span.start < end)
-        return Example(ids[:end], targets, spans, kept != positions, sample.origin, outputs)
+        return Example(ids[:end], targets, spans, kept != positions, sample.origin, outputs, positions[-1] + 1)
 
     def prompt(self, sample: Sample) -> Example:
         """A conversation to continue. It is never cut."""
@@ -67,11 +69,12 @@ class Processor:
         if item.modality not in self.readers:
             raise AnytuneError(f"it has {item.modality}, but the model has no encoders.{item.modality}")
         try:
-            key = content_digest(item.path)
+            keys = [media_key(file) for file in item.files]
         except OSError as error:
-            raise AnytuneError(f"cannot read {item.path}: {error.strerror}") from error
+            raise BadRow(f"cannot read {error.filename}: {error.strerror}", Kind.UNREADABLE) from error
+        key = digest(keys) if isinstance(item.source, tuple) else keys[0]
         features = self.caches[item.modality].get(key) if item.modality in self.caches else None
-        content = self.readers[item.modality](item.path) if features is None else features
+        content = self.readers[item.modality](item.source) if features is None else features
         return MediaSpan(item.modality, start, content, key)
 
     def _expand(
@@ -81,18 +84,20 @@ class Processor:
         labelled: list[bool] = []
         spans: list[MediaSpan] = []
         blocks: list[tuple[Output, int]] = []
-        items = (part for message in sample.messages for part in message.parts if not isinstance(part, str))
+        items = ((part, turn.trains) for turn in sample.messages for part in turn.parts if not isinstance(part, str))
         for token in self._tokenize(rendering):
             if token.id is not None:
                 ids.append(token.id)
                 labelled.append(token.labelled)
-            elif isinstance(item := next(items), Media):
+                continue
+            item, trains = next(items)
+            if isinstance(item, Media):
                 spans.append(self.media_span(item, len(ids)))
                 ids += [self.filler_id] * spans[-1].tokens
             elif item.modality in self.signal_ids.blocks:
-                blocks.append((item, len(ids)))
+                blocks += [(item, len(ids))] * trains
                 ids += self.signal_ids.blocks[item.modality]
-                labelled.append(True)  # the first token alone, as the rest are forced
+                labelled.append(trains)  # the first token alone, as the rest are forced
             else:
                 raise AnytuneError(
                     f"it answers with {item.modality}, but the model has no decoders.{item.modality}, "

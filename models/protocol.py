@@ -1,7 +1,7 @@
 """What the agent needs from a model. It knows nothing else about one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 from torch import Tensor, nn
 
 from anytune.data.generated import GeneratedMedia
+from anytune.data.problems import Problem
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.options import Modality, Recipe, Sampling
@@ -73,8 +74,7 @@ class StepOutput(NamedTuple):
 class RowReport:
     """What preparing one row found."""
 
-    origin: str
-    problem: str | None = None
+    problem: Problem | None = None
     cut: bool = False
     skips: frozenset[str] = frozenset()
     """Components that the row gives no gradient."""
@@ -117,6 +117,7 @@ class TunableModel(nn.Module, ABC):
     """
 
     processor: Callable[[Sequence[Sample]], Batch]
+    """Several threads call it at once."""
     recipe: Recipe | None = None
     makes: Collection[Modality] = ()
     """The modalities that it can answer with."""
@@ -135,11 +136,11 @@ class TunableModel(nn.Module, ABC):
     @abstractmethod
     def components(self) -> list[Component]: ...
 
-    def prepare(self, samples: Sequence[Sample]) -> Iterator[RowReport]:
-        """Before step 1, check each row and do the work on it that need not be repeated."""
-        return (RowReport(sample.origin) for sample in samples)
+    def prepare(self, samples: Sequence[Sample], workers: int) -> Iterator[RowReport]:
+        """Before step 1, check each row in turn and do the work on it that need not be repeated."""
+        return (RowReport() for _ in samples)
 
-    def calibrate(self, samples: Sequence[Sample], fresh: Collection[str]) -> None:
+    def calibrate(self, samples: Iterable[Sample], fresh: Collection[str]) -> None:
         """Fit the buffers of the `fresh` components, which no checkpoint has set, to the data."""
 
     def rest(self) -> None:

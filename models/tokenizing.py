@@ -82,7 +82,8 @@ class ChatTokenizer:
         # Some tokenizers put a space at the very start of a text. A token in front keeps them from doing so midway.
         lead = MEDIA if start else ""
         shift = start - len(lead)
-        self._literal_backend.encode_special_tokens = True  # set here because pickling loses it
+        if not self._literal_backend.encode_special_tokens:  # pickling loses it
+            self._literal_backend.encode_special_tokens = True
         for found in _encode(self._literal_backend, lead + text[start:end])[len(lead) :]:
             span = _Span(found.id, found.start + shift, found.end + shift)
             if self._is_control(span, text) and span.end - span.start > 1:
@@ -94,7 +95,9 @@ class ChatTokenizer:
 
     @cached_property
     def _literal_backend(self) -> Any:
-        return copy.deepcopy(self._backend)
+        backend = copy.deepcopy(self._backend)
+        backend.encode_special_tokens = True
+        return backend
 
 
 def _encode(backend: Any, text: str) -> list[_Span]:

@@ -27,11 +27,13 @@ def write_wav(path, samples, rate=16000):
     return path
 
 
-def write_video(path, shades, milliseconds=None, codec="ffv1"):
+def write_video(path, shades, milliseconds=None, codec="ffv1", gop=None, options=None):
     """Plain grey frames, ten a second unless their start times are given."""
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=10)
         stream.width, stream.height, stream.pix_fmt = 48, 32, "bgr0" if codec == "ffv1" else "yuv420p"
+        if gop:
+            stream.gop_size = gop
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
         for index, shade in enumerate(shades):

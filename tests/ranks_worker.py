@@ -10,7 +10,9 @@ import torch
 from torch import distributed as dist
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
+from anytune.agent.ranks import Ranks
 from tests.reference import logits
+from tests.runs import At, stop_at
 
 # For each update, each rank's rows. The ranks never hold the same modalities, and one is often text-only or empty.
 SHARES = [([0, 1], [6, 7]), ([6], [2, 3, 4]), ([0, 4], [2]), ([], [5, 1, 7]), ([7, 6], [0]), ([3, 5], [6])]
@@ -73,6 +75,26 @@ def refuse(args, rows, out):
         fit(args, rows, out)
     except AnytuneError as error:
         return {"error": str(error)}
+
+
+def lose_a_file(args, rows, out):
+    """One picture is bad from the start, and another goes bad after step 1."""
+    if Ranks.join().rank == 0:
+        for name, content in (("good.png", Path(rows[0]["images"][0]).read_bytes()), ("bad.png", b"no picture")):
+            (out / name).write_bytes(content)
+    dist.barrier()
+    agent = make({**args, "media_root": out, "save_path": out})
+    agent.fit([At(1, lambda run: ((out / "good.png").write_bytes(b""), dist.barrier()))])
+    return {}
+
+
+def differ(args, rows, out):
+    return refuse({**args, "data": rows[dist.get_rank() :]}, rows, out)
+
+
+def half(args, rows, out):
+    make({**args, "save_path": out}).fit([stop_at(3)])
+    return {}
 
 
 def run_scenarios(job, out):

@@ -1,16 +1,14 @@
 """What anytune should compute, written the plain way."""
 
-from pathlib import Path
-
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from anytune.data.rows import parse_row
+from anytune.data.formats.reader import RowReader
 from anytune.models.encoders.base import RawInput
 
 
 def samples_of(rows):
-    return [parse_row(row, f"row {number}", Path()) for number, row in enumerate(rows, 1)]
+    return [RowReader().samples(row, f"row {number}")[0] for number, row in enumerate(rows, 1)]
 
 
 def batch_of(model, rows):

@@ -172,13 +172,13 @@ def test_every_bad_row_is_named_before_step_one(make_agent, zoo, rows, tmp_path)
     with pytest.raises(AnytuneError) as caught:
         make_agent(encoders={"image": zoo["dinov2"]}, data=write_rows(tmp_path / "a.jsonl", bad), max_length=60)
     heading, *lines = str(caught.value).splitlines()
-    assert heading == "the data has 3 bad rows:"
+    assert heading == "the data has 3 bad rows"
     causes = [
         "a.jsonl:2: cannot read the image",
-        "a.jsonl:3: it has audio, but",
         "a.jsonl:4: max_length 60 leaves it no",
+        "a.jsonl:3: it has audio, but",
     ]
-    assert all(cause in line for cause, line in zip(causes, lines, strict=True))
+    assert all(cause in line for cause, line in zip(causes, lines[1::2], strict=True))
 
 
 def test_cut_rows_and_idle_projectors_are_reported(make_agent, rows, tmp_path, capsys):

@@ -16,11 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
 from anytune.cli import main
-from anytune.data.jsonl import read_samples
-from anytune.data.pairs import Pairing
 from anytune.models.decoders.base import Decoder
-from anytune.options import TrainOptions
 from tests.files import chat, write_rows
+from tests.reading import read
 from tests.reference import batch_of, logits
 from tests.runs import Crash, checkpoints, curve, metrics, weights
 
@@ -252,6 +250,6 @@ def test_a_mistake_in_the_last_stage_shows_before_the_first_trains(config, tmp_p
 def test_a_caption_pair_is_the_conversation_that_it_stands_for(library, tmp_path, options, turns):
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"image": "red.png", "caption": "a <video>"}])
     twins = [chat(*pair, images=[{"path": "red.png", "caption": "a <video>"}]) for pair in turns]
-    ours = read_samples([pairs], library.parent, Pairing.of(TrainOptions(**options)))
-    expected = read_samples([write_rows(tmp_path / "twins.jsonl", twins)], library.parent)
+    ours = read(pairs, media_root=library.parent, **options)
+    expected = read(write_rows(tmp_path / "twins.jsonl", twins), media_root=library.parent)
     assert [sample.messages for sample in ours] == [sample.messages for sample in expected]

@@ -1,13 +1,17 @@
 """A file is encoded once, until it or its encoding changes."""
 
+import os
 import shutil
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from anytune import DeepSpeedAgent, build_model
-from anytune.models.cache import FeatureCache
+from anytune.models.cache import Budget, FeatureCache
 from tests.files import chat, write_image, write_rows
 
 
@@ -64,7 +68,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(train, tmp_path, capsys):
 
 
 def test_writers_share_a_folder_in_few_files(tmp_path):
-    writers = FeatureCache(tmp_path), FeatureCache(tmp_path)
+    writers = [FeatureCache(tmp_path, Budget(tmp_path, 1e9)) for _ in range(2)]
     for index in range(600):
         assert writers[index % 2].get(str(index)) is None
         writers[index % 2].put(str(index), torch.full((2, 3), index))
@@ -72,3 +76,66 @@ def test_writers_share_a_folder_in_few_files(tmp_path):
         writer.flush()
     assert [int(writers[0].get(str(index))[0, 0]) for index in range(600)] == list(range(600))
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def fill(root, name, keys, limit):
+    cache = FeatureCache(root / "features" / name, Budget(root, limit))
+    for key in keys:
+        cache.put(str(key), torch.full((1000,), float(key)))
+    cache.flush()
+
+
+def held(root, name, keys):
+    cache = FeatureCache(root / "features" / name, Budget(root, 1e9))
+    return [key for key in keys if cache.get(str(key)) is not None]
+
+
+def age(paths, seconds):
+    for path in paths:
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_the_cap_removes_what_was_used_longest_ago(tmp_path):
+    for name, seconds in (("old", 200), ("newer", 100)):
+        fill(tmp_path, name, range(40), 4e5)
+        age(tmp_path.glob(f"features/{name}/*"), seconds)
+    (abandoned := tmp_path / "features" / "old" / "killed.partial").touch()
+    age([abandoned], 7200)
+    fill(tmp_path, "new", range(40), 4e5)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) <= 4e5 and not abandoned.exists()
+    assert [len(held(tmp_path, name, range(40))) for name in ("new", "newer")] == [40, 40]
+    assert len(held(tmp_path, "old", range(40))) < 20
+
+
+def test_a_run_that_fills_the_cache_keeps_what_it_has(train, tmp_path, capsys):
+    fill(tmp_path, "a", range(200), 4e5)
+    kept = held(tmp_path, "a", range(200))
+    assert kept == list(range(len(kept))) and 80 < len(kept) < 100
+    assert "this run has filled it" in capsys.readouterr().err
+    torch.testing.assert_close(train(cache_gb=1e-9)[1], train()[1], atol=1e-5, rtol=0)
+
+
+WRITER = """
+import itertools, pathlib, sys, torch
+from anytune.models.cache import Budget, FeatureCache
+root = pathlib.Path(sys.argv[1])
+cache = FeatureCache(root / "features" / "a", Budget(root, 1e9))
+for key in itertools.count(int(sys.argv[2])):
+    cache.put(str(key), torch.full((200,), float(key)))
+    if key % 8 == 0:
+        cache.flush()
+"""
+
+
+def test_writers_that_are_killed_leave_only_whole_features(tmp_path):
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, tmp_path, first]) for first in ("0", "50")]
+    try:
+        while len(list(tmp_path.rglob("*.safetensors"))) < 300:
+            assert all(writer.poll() is None for writer in writers)
+            time.sleep(0.02)
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.wait()
+    found = [item for shard in tmp_path.rglob("*.safetensors") for item in load_file(shard).items()]
+    assert len(found) > 2000 and all(features.tolist() == [float(key)] * 200 for key, features in found)

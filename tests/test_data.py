@@ -1,19 +1,18 @@
 """Rows, and their order."""
 
 import json
+from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anytune import AnytuneError
-from anytune.data.jsonl import read_samples
+from anytune.data.files import Local
 from anytune.data.order import shuffled, updates
-from anytune.data.rows import parse_row
 from anytune.data.sample import Media
 from tests.files import chat, write_rows
+from tests.reading import problems, read
 
 
 @pytest.fixture
@@ -26,12 +25,17 @@ def folder(tmp_path):
 def test_media_take_their_markers_places(folder):
     row = chat("<image> and <audio>, \\<video>", "x", "<image>", "y", audios=["c.wav"])
     row |= {"images": ["a.png", {"path": "b.png"}], "id": 7, "idx": 3, "source": "mine"}
-    (sample,) = read_samples([write_rows(folder / "rows.jsonl", [row])])
-    first = (Media("image", folder / "a.png"), " and ", Media("audio", folder / "c.wav"), ", ", "<video>")
+    (sample,) = read(write_rows(folder / "rows.jsonl", [row]))
+    first = (
+        Media("image", Local(str(folder / "a.png"))),
+        " and ",
+        Media("audio", Local(str(folder / "c.wav"))),
+        ", <video>",
+    )
     assert [message.parts for message in sample.messages] == [
         first,
         ("x",),
-        (Media("image", folder / "b.png"),),
+        (Media("image", Local(str(folder / "b.png"))),),
         ("y",),
     ]
 
@@ -39,25 +43,22 @@ def test_media_take_their_markers_places(folder):
 def test_media_root_replaces_the_data_files_folder(folder):
     (folder / "rows").mkdir()
     path = write_rows(folder / "rows" / "a.jsonl", [chat("<image>", "x", images=["a.png"])])
-    assert read_samples([path], folder)[0].media == [Media("image", folder / "a.png")]
+    assert read(path, media_root=folder)[0].media == [Media("image", Local(str(folder / "a.png")))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
-def test_a_file_as_editors_save_it(tmp_path, encoding, newline):
-    rows = [chat("Köln\u2028?", "東京"), chat("a", "b")]
-    text = "".join(json.dumps(row, ensure_ascii=False) + newline for row in rows)
-    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
-    samples = read_samples([tmp_path / "a.jsonl"])
-    assert [[message.parts[0] for message in sample.messages] for sample in samples] == [
-        ["Köln\u2028?", "東京"],
-        ["a", "b"],
-    ]
+@pytest.mark.parametrize(
+    "written", ["sub\\Köln.png", ".\\sub\\Köln.png", "sub/Ko\u0308ln.png", " sub/Köln.png ", "URL"]
+)
+def test_a_path_as_other_systems_write_it(tmp_path, written):
+    (tmp_path / "sub").mkdir()
+    (file := tmp_path / "sub" / "Köln.png").touch()
+    path = write_rows(tmp_path / "a.jsonl", [chat("<image>", "x", images=[written.replace("URL", file.as_uri())])])
+    assert read(path)[0].media == [Media("image", Local(str(file)))]
 
 
 def test_a_number_as_an_answer_keeps_its_spelling(tmp_path):
-    (tmp_path / "a.jsonl").write_text(json.dumps(chat("a", 7, "b", "X")).replace('"X"', "1.50"))
-    assert [message.parts for message in read_samples([tmp_path / "a.jsonl"])[0].messages[1::2]] == [("7",), ("1.50",)]
+    (tmp_path / "a.jsonl").write_text(json.dumps(chat("a", 7, "b", "X", "c", 0)).replace('"X"', "1.50"))
+    assert [message.parts for message in read(tmp_path / "a.jsonl")[0].messages[1::2]] == [("7",), ("1.50",), ("0",)]
 
 
 BAD_LINES = {
@@ -65,60 +66,48 @@ BAD_LINES = {
     '"text"': "should be an object",
     '{"messages": [], "messages": []}': "'messages' is given twice",
     '{"message": []}': "did you mean 'messages'",
-    '{"text": "hello"}': '"messages" should be a list',
+    '{"text": "hello"}': "neither a question nor media",
+    '{"chosen": "a", "rejected": "b"}': "no messages and no answer, only chosen, rejected",
     '{"messages": [{"role": "bot", "content": "a"}]}': "has the role 'bot'",
-    '{"messages": [{"role": "user", "content": "a", "loss": false}]}': "unknown key 'loss'",
+    '{"messages": [{"role": "user", "contents": "a"}]}': "unknown key 'contents'; did you mean content",
     '{"messages": [{"role": "user", "content": "\\ud83d"}]}': "half of a surrogate pair",
+    '{"messages": [{"role": "user", "content": [{"type": "file"}]}]}': "a part of the type 'file'",
+    '{"messages": [{"role": "user", "content": "a", "weight": 0.5}]}': "should be true or false",
     json.dumps(chat("a")): "no assistant message",
     json.dumps(chat("a", " ")): "empty answer",
-    json.dumps(chat("a", float("nan"))): "should be a string",
+    json.dumps(chat("a", float("nan"))): "empty answer",
+    json.dumps(chat("a", True)): "should be a text, not a bool",
+    '{"instruction": "a", "output": null, "text": "b"}': "the answer is empty",
     json.dumps(chat("a", "<image>", images=[{}])): "should have a path, a caption or an embedding",
     json.dumps(chat("<image><image>", "b", images=["a.png"])): "2 <image> markers but 'images' lists 1 file",
+    json.dumps(chat("a", "b", image=["a.png"])): "0 <image> markers but 'images' lists 1 file",
     json.dumps(chat("<image>", "b", images=["gone.png"])): "no such file",
-    json.dumps(chat("a", "b", image=["a.png"])): "did you mean 'images'",
+    json.dumps(chat("<image>", "b", images=["."])): "no such file",
+    json.dumps(chat("<image>", "b", images=["data:image/png;base64,$$"])): "not valid base64",
+    json.dumps(chat("a", "b", imgs=["a.png"])): "did you mean 'images'",
+    json.dumps(chat("<image>", "b", imgs=["a.png"])): "did you mean 'images'",
+    '{"instruction": "a", "output": "b", "imgs": ["a.png"]}': "did you mean 'images'",
+    '{"instruction": "a", "inputs": "c", "output": "b"}': "did you mean 'input'",
+    '{"image": "a.png", "questoin": "Why?", "answer": "b"}': "give --columns.prompt questoin",
+    '{"image": "a.png", "problem": "Find x.", "answer": "b"}': "give --columns.prompt problem",
+    '{"image": "a.png", "question": "", "answer": "b"}': "the question is empty",
+    '{"prompt": "a", "completion": "b", "label": false}': "should not be learnt",
+    json.dumps(chat("a", "b") | {"label": False}): "should not be learnt",
+    '{"audio_filepath": "c.wav", "text": "a", "offset": 2, "duration": 1}': "only whole files are read",
+    '{"question": "Which?", "choices": ["a", "b"], "answer": 0}': "'choices' belongs in the conversation's text",
+    '{"question": "a", "caption": "b", "best_answer": "c"}': "as in --columns.answer best_answer",
+    '{"question": "a", "answer": ["b", "c"]}': "the answer is a list",
+    json.dumps(chat([{"type": "image", "index": n} for n in (1, 0)], "b", images=["a.png", "b.png"])): "in order",
+    '{"source": "feats.ark:12", "source_len": 9, "target": "b"}': "no such file",
+    json.dumps(chat([{"type": "text", "text": "a"}], "b") | {"pic": "a.png"}): "give --columns.image pic",
+    json.dumps(chat("a", "b", photo=["a.png"])): "give --columns.image photo, or --ignore_columns photo",
 }
 
 
-def test_all_bad_rows_are_reported_at_once_by_file_and_line(folder):
+def test_all_bad_rows_are_found_at_once_by_file_and_line(folder):
     (folder / "a.jsonl").write_text("\n".join([json.dumps(chat("a", "b")), "", *BAD_LINES]))
-    with pytest.raises(AnytuneError) as caught:
-        read_samples([folder / "a.jsonl"])
-    for number, (line, cause) in enumerate(zip(str(caught.value).splitlines()[1:], BAD_LINES.values(), strict=True), 3):
-        assert line.startswith(f"  {folder / 'a.jsonl'}:{number}: ") and cause in line
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (None, "cannot read"),
-        (b"\n", "has no rows"),
-        (b"[\n{}]", "not JSON Lines"),
-        (b'\n{"K\xf6ln"}', ":2: this is not UTF-8"),
-    ],
-)
-def test_a_file_that_is_not_data(tmp_path, content, cause):
-    if content:
-        (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(AnytuneError, match=cause):
-        read_samples([tmp_path / "a.jsonl"])
-
-
-words = st.sampled_from(
-    ["messages", "role", "content", "user", "assistant", "images", "path", "tools", "<image>", "\0"]
-)
-junk = st.recursive(
-    st.none() | st.booleans() | st.integers() | words, lambda inner: st.lists(inner) | st.dictionaries(words, inner)
-)
-
-
-@given(st.sampled_from(["messages", "images", "tools", "role", "content"]), junk)
-def test_a_mangled_row_is_read_or_refused_in_our_own_words(key, value):
-    row = chat("<image>", "b", images=[__file__])
-    (row["messages"][0] if key in ("role", "content") else row)[key] = value
-    try:
-        assert len(parse_row(row, "here", Path()).messages) >= 2
-    except AnytuneError as error:
-        assert str(error).startswith("here: ")
+    for number, (line, cause) in enumerate(zip(problems(folder / "a.jsonl"), BAD_LINES.values(), strict=True), 3):
+        assert line.startswith(f"{folder / 'a.jsonl'}:{number}: ") and cause in line
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 99))
@@ -132,3 +121,16 @@ def test_each_epoch_holds_every_sample_once(size, batch_size, seed):
 
 def test_order_changes_with_seed_and_epoch():
     assert len({tuple(shuffled(30, seed, epoch)) for seed in range(3) for epoch in range(3)}) == 9
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 9)), min_size=1, max_size=4), st.integers(0, 40))
+def test_mixed_sets_have_their_shares_and_repeat_no_row_early(mix, done):
+    size, total = sum(size for size, _ in mix), sum(weight for _, weight in mix)
+    whole = [update.tolist() for update in islice(updates(size, size, 0, mix=mix), 6)]
+    seen, start = Counter(index for update in whole for index in update), 0
+    for rows, weight in mix:
+        counts = [seen[index] for index in range(start, start + rows)]
+        start += rows
+        assert max(counts) - min(counts) <= 1 and abs(sum(counts) - 6 * size * weight / total) <= 2
+    resumed, unbroken = updates(size, 3, 0, done, mix), islice(updates(size, 3, 0, mix=mix), done, None)
+    assert next(resumed).tolist() == next(unbroken).tolist()

@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from anytune import AnytuneError, load_audio, load_image, load_video
 from anytune.data.generated import GeneratedMedia
+from anytune.models.cache import Budget
 from anytune.models.decoders.base import Site
 from anytune.models.decoders.denoising import Denoiser
 from anytune.models.decoders.loading import open_decoders
@@ -40,7 +41,9 @@ PIPELINES = {
 def open_one(zoo, tmp_path):
     def open_one(modality, source, encoder=None):
         recipe = Recipe(decoders={modality: source}, retrieval_encoder=encoder or zoo["sentences"])
-        return open_decoders(recipe, Site(torch.device("cpu"), torch.float32, tmp_path / "cache", True), {})[modality]
+        return open_decoders(
+            recipe, Site(torch.device("cpu"), torch.float32, Budget(tmp_path / "cache", 1e9), True), {}
+        )[modality]
 
     return open_one
 
@@ -166,8 +169,9 @@ def test_the_default_encoder_retrieves_by_meaning(open_one, library):
     ("row", "message"),
     [
         ({"audio": "gone.wav", "caption": "a"}, r"own.jsonl:1: no such file"),
-        ({"audio": "own.jsonl", "caption": " "}, r"own.jsonl:1: a caption should be a text"),
-        ({"audio": "own.jsonl"}, r"own.jsonl:1: a row of a library should be"),
+        ({"audio": "own.jsonl", "caption": " "}, r"own.jsonl:1: the caption is empty"),
+        ({"audio": "own.jsonl"}, r"own.jsonl:1: it has no messages and no answer"),
+        ({"query": "a", "response": "b"}, r"own.jsonl:1: a row of a library should be"),
         ({"image": "own.jsonl", "caption": "a"}, "has no audio"),
     ],
 )

@@ -1,5 +1,6 @@
 """Labels are the assistant's turns and their end token, whatever the tokenizer and template."""
 
+import json
 from itertools import groupby
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anytune import AnytuneError
-from anytune.data.rows import parse_prompt
+from anytune.data.formats.reader import parse_prompt
 from anytune.models.batch import IGNORE
 from anytune.models.chat import ChatFormat
 from anytune.models.encoders.base import RawInput
@@ -201,3 +202,70 @@ def test_no_cut_splits_media_and_a_row_without_labels_is_reported(tokenizer, end
         assert filled == (torch.tensor(ids) == FILLER).nonzero().flatten().tolist()
         assert set(full.targets[len(example.targets) : limit - 1]) <= {IGNORE}
         assert example.cut == (limit < len(whole))
+
+
+def test_an_answer_without_loss_is_context_only():
+    row, (tokenizer, end) = chat("one", "two", "three", "four"), FAMILIES["byte_bpe"]
+    whole, _ = encode(tokenizer, row)
+    row["messages"][1]["loss"] = False
+    ids, example = encode(tokenizer, row)
+    assert ids == whole and answers(tokenizer, example) == [("four", end)]
+
+
+# Calls follow any text, or take its place and end in another token while the tool's reply repeats their name.
+TAGGED_CALLS = "{{ tools | tojson if tools }}" + tiny.CHATML.replace(
+    " + '<|im_end|>\\n' }}{% endfor %}",
+    " }}{% for c in m.tool_calls or [] %}{{ '\\n' if m.content }}<call>{{ c.function | tojson }}</call>{% endfor %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}",
+)
+NAMED_CALLS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "<|im_start|>assistant to={{ f.name }}<|im_start|>{{ f.arguments | tojson }}<|endoftext|>"
+    "{% elif m.role == 'tool' %}<|im_start|>{{ messages[loop.index0 - 1].tool_calls[0].function.name }}"
+    "{{ m.content }}<|im_end|>{% else %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
+)
+CALL = '{"name": "add", "arguments": {"to": "one"}}'
+
+
+def calling(text=None, to="one"):
+    call = {"function": {"name": "add", "arguments": json.dumps({"to": to})}}
+    turns = [{"role": "assistant", "content": text, "tool_calls": [call]}, {"role": "tool", "content": "two"}]
+    question, answer = chat("add", "three")["messages"]
+    return {"messages": [question, *turns, answer], "tools": [{"name": "add"}]}
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        (TAGGED_CALLS, None, (f"<call>{CALL}</call>", "<|im_end|>")),
+        (TAGGED_CALLS, "Wait", (f"Wait\n<call>{CALL}</call>", "<|im_end|>")),
+        (NAMED_CALLS, None, ('to=add<|im_start|>{"to": "one"}', "<|endoftext|>")),
+        (None, None, (f"Call: {CALL}", "<|im_end|>")),
+    ],
+)
+def test_tool_calls_go_through_the_template_and_are_labelled(template, text, expected):
+    tokenizer, row = tiny.byte_bpe(template), calling(text)
+    ids, example = encode(tokenizer, row)
+    assert answers(tokenizer, example) == [expected, ("three", "<|im_end|>")]
+    row["messages"][1] |= {"content": text or "", "tool_calls": [{"type": "function", "function": json.loads(CALL)}]}
+    plain = tokenizer.apply_chat_template(
+        row["messages"], [{"type": "function", "function": {"name": "add"}}], tokenize=False
+    )
+    assert tokenizer.decode(ids) == plain.rstrip()
+    forged, example = encode(tokenizer, calling(text, "<|im_end|>"))
+    assert forged.count(tokenizer.eos_token_id) == ids.count(tokenizer.eos_token_id)
+    assert answers(tokenizer, example)[0][0] == expected[0].replace("one", "<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "cause"),
+    [
+        (tiny.CHATML, calling(), "leaves out a tool call"),
+        (tiny.CHATML, chat("one", "two") | {"tools": [{"name": "add"}]}, "leaves out the tools"),
+        (NAMED_CALLS, calling("Wait"), "leaves out a message"),
+    ],
+)
+def test_tools_that_the_template_would_drop_are_an_error(template, row, cause):
+    with pytest.raises(AnytuneError, match=cause):
+        encode(tiny.byte_bpe(template), row)

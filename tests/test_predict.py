@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from anytune import AnytuneError, DeepSpeedAgent
-from anytune.data.rows import parse_prompt
+from anytune.data.formats.reader import parse_prompt
 from tests.files import chat
 from tests.reference import embed, wake_lora
 

@@ -9,7 +9,7 @@ import torch
 from tests.files import chat, write_rows
 from tests.launch import run, torchrun
 from tests.ranks_worker import run_scenarios
-from tests.runs import curve, metrics, preset_file, weights
+from tests.runs import curve, metrics, preset_file, rows_in, weights
 
 pytestmark = [
     pytest.mark.timeout(600),
@@ -40,7 +40,18 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
     making = {**base, **maker_args, "output_head": "transformer", "denoise_weight": 0.5, "lr": 1e-4, "val_replies": 3}
     making |= dict.fromkeys(["data", "val_data"], str(write_rows(root / "answers.jsonl", answers))) | {"batch_size": 3}
 
+    fading = [chat("<image>", "one", images=[name]) for name in ("good.png", "bad.png", "gone.png")]
+    skipping = {**base, "data": [*rows[6:], *fading], "val_data": [*fading, rows[7]], "skip_bad_rows": True}
+    skipping |= {"batch_size": 2, "epochs": 3, "workers": 0}
+    for number, shard in enumerate([rows[:1], rows[1:6], rows[6:]]):
+        write_rows(root / f"shard-{number}.jsonl", shard)
+    stream = {**base, "data": f"{root}/shard-*.jsonl", "streaming": True, "shuffle_window": 4}
+    stream |= {"batch_size": 3, "max_steps": 7}
+
     one = {
+        "skip": ("lose_a_file", skipping | presets["zero0"]),
+        "stream": ("fit", stream),
+        "half": ("half", stream),
         "answer": ("answer", making | presets["zero0"]),
         "by_hand": ("train_by_hand", base | presets["zero0"]),
         "fit": ("fit", whole_run | presets["zero0"]),
@@ -49,6 +60,9 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
         **{name: ("train_by_hand", args | presets["zero0"]) for name, args in variants.items()},
     }
     two = {"refuse": ("refuse", {**base, "data": str(bad_data)})}
+    two |= {f"{name}-skip": ("lose_a_file", skipping | presets[name]) for name in ("zero2", "zero3")}
+    two["differ"] = ("differ", base)
+    two["stream"] = ("fit", stream | presets["zero3"] | {"resume": str(root / "one" / "half")})
     for name, preset in presets.items():
         two |= {f"{name}-{split}": ("train_by_hand", base | preset | SPLITS[split]) for split in SPLITS}
     for name in STAGES:
@@ -130,3 +144,19 @@ def test_bf16_loads_trains_and_saves_fp32_weights(runs, preset):
 def test_a_bad_row_on_one_rank_stops_both(runs):
     for rank in (0, 1):
         assert "bad.jsonl:2: cannot read the image" in result(runs.two / "refuse", rank)["error"]
+
+
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_ranks_stay_in_step_past_bad_rows_and_a_file_that_goes_bad(runs, preset):
+    assert_same_run(folder := runs.two / f"{preset}-skip", runs.one / "skip")
+    listed = {line["origin"] for line in rows_in(folder / "log" / "bad_rows.jsonl")}
+    assert listed == {"data:3", "data:4", "data:5", "val_data:1", "val_data:2", "val_data:3"}
+
+
+def test_a_stream_of_uneven_shards_resumes_on_more_ranks_and_ends_on_all(runs):
+    torch.testing.assert_close(weights(runs.two / "stream"), weights(runs.one / "stream"), atol=1e-5, rtol=0)
+    assert [line["step"] for line in metrics(runs.two / "stream" / "log")] == [4, 5, 6, 7]
+
+
+def test_ranks_that_read_different_data_are_refused(runs):
+    assert all("the ranks read different data" in result(runs.two / "differ", rank)["error"] for rank in (0, 1))

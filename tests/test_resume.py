@@ -144,7 +144,7 @@ def test_rows_that_were_consumed_are_not_read_again(small_agent, small_args, cop
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 60))
 def test_the_place_in_the_data_needs_no_replay(size, batch_size, done):
     replayed = islice(updates(size, batch_size, seed=3), done, done + 9)
-    assert list(islice(updates(size, batch_size, seed=3, done=done), 9)) == list(replayed)
+    assert [*map(list, islice(updates(size, batch_size, seed=3, done=done), 9))] == [*map(list, replayed)]
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("$tensor/a")

@@ -110,7 +110,7 @@ def test_an_npy_target_is_as_good_as_its_caption(model, tmp_path):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.array([{"a": 1}], dtype=object), "as a .npy file of numbers"),
+        (np.array([{"a": 1}], dtype=object), "Object arrays cannot be loaded"),
         (np.zeros((8, 9)), r"has the shape \[8, 9\], and the decoder takes \[9, 8\]"),
         (np.full((9, 8), np.nan), "finite"),
     ],

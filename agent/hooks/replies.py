@@ -1,5 +1,6 @@
 """Validating by free generation: does media come when it should, and only then?"""
 
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -26,7 +27,7 @@ class MediaReplies(Hook):
 
     def __init__(self, training: Training) -> None:
         self._training = training
-        cases = [_case(sample) for sample in training.plan.val_samples]
+        cases = [_case(sample) for sample in training.plan.val.entries.samples]
         asking, others = [case for case in cases if case[1]], [case for case in cases if not case[1]]
         limit = training.options.val_replies
         asking = _spread(asking, max(limit - len(others), (limit + 1) // 2))
@@ -36,9 +37,10 @@ class MediaReplies(Hook):
     def after_step(self, run: Run) -> None:
         if VALIDATION + "loss" not in run.metrics:
             return
-        ranks, own = self._training.ranks, self._training.ranks.share(self._cases)
+        cases = [case for case in self._cases if case[0].origin not in self._training.feed.bad_rows.origins]
+        ranks, own = self._training.ranks, self._training.ranks.share(cases)
         prompts = [prompt for prompt, _ in own]
-        prompts += [self._cases[0][0]] * (-(-len(self._cases) // ranks.data_size) - len(own))  # as many on each rank
+        prompts += [prompt for prompt, _ in cases[: -(-len(cases) // ranks.data_size) - len(own)]]  # as many on each
         sampling = Sampling(max_new_tokens=_REPLY_TOKENS, seed=run.options.seed)
         replies = self._training.predictor.drafts(prompts, sampling, self._training.settings.micro_batch_size)
         right: Counter[str] = Counter()
@@ -47,8 +49,8 @@ class MediaReplies(Hook):
             right[_WHEN_ASKED if wanted else _WHEN_NOT_ASKED] += wanted <= made if wanted else not made
         names = sorted(self.val_metrics)
         for name, total in zip(names, ranks.totals([right[name] for name in names]), strict=True):
-            cases = sum(bool(wanted) == (name == _WHEN_ASKED) for _, wanted in self._cases)
-            run.metrics[VALIDATION + name] = total / cases
+            asked = sum(bool(wanted) == (name == _WHEN_ASKED) for _, wanted in cases)
+            run.metrics[VALIDATION + name] = total / asked if asked else math.nan
         # A pipeline may take longer than a collective's timeout, so it runs beside the ranks' meetings.
         with undisturbed(ranks.device), ThreadPoolExecutor(1) as pool:
             shows = run.rank == 0 and self._training.progress.has_board
@@ -85,4 +87,4 @@ def _case(sample: Sample) -> tuple[Sample, set[str]]:
 
 def _spread(cases: list[tuple[Sample, set[str]]], count: int) -> list[tuple[Sample, set[str]]]:
     """Files are often sorted by kind, so their first rows are no fair sample."""
-    return [cases[index] for index in shuffled(len(cases), seed=0, epoch=0)[:count]]
+    return [cases[index] for index in shuffled(len(cases), 0, 0)[:count]]

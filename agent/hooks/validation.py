@@ -8,7 +8,6 @@ from anytune.agent.hooks.base import ClosingHook, Hook, Run
 from anytune.agent.progress import VALIDATION
 from anytune.agent.training import Training
 from anytune.console import log
-from anytune.data.identity import identify
 from anytune.errors import AnytuneError, plural, suggestion
 
 
@@ -21,7 +20,7 @@ class Validation(Hook):
     def after_step(self, run: Run) -> None:
         every = run.options.val_steps
         if run.step == run.total_steps or (run.step % every == 0 if every else run.ends_epoch):
-            figures = self._training.evaluate(self._training.plan.val_samples)
+            figures = self._training.evaluate(self._training.plan.val.entries)
             run.metrics |= {VALIDATION + name: value for name, value in figures.items()}
 
 
@@ -31,19 +30,19 @@ class BestResult(ClosingHook):
     priority = 70
 
     def __init__(self, training: Training, others: Sequence[Hook]) -> None:
-        options, val_samples = training.options, training.plan.val_samples
+        options, val = training.options, training.plan.val
         goal = options.best_metric or "-loss"
         self.sign, self.metric = 1 if goal[0] == "+" else -1, goal[1:].removeprefix(VALIDATION)
         known = {name.removeprefix(VALIDATION) for hook in others for name in hook.val_metrics}
         self._is_a_hooks, self._has_warned = self.metric in known, False
-        if val_samples and self.metric not in known:
+        if val and self.metric not in known:
             known |= {"loss"} if self.metric == "loss" else training.evaluate([]).keys()
         if not known:
             raise AnytuneError(f"{'best_metric' if options.best_metric else 'early_stopping_patience'} needs val_data")
         if self.metric not in known:
             hint = suggestion(self.metric, known) or f"; there are {', '.join(sorted(known))}"
             raise AnytuneError(f"best_metric: validation has no metric {self.metric}{hint}")
-        self._basis = [self.sign, self.metric, identify(val_samples)]
+        self._basis = [self.sign, self.metric, val.identity]
         self.value: float | None = None
         self.step: int | None = None
         self._waited = 0

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anytune.data.generated import GeneratedMedia
 from anytune.errors import AnytuneError
-from anytune.models.cache import FeatureCache
+from anytune.models.cache import Budget, FeatureCache
 from anytune.models.fingerprint import digest
 from anytune.options import Modality, Sampling
 from anytune.place import LocalPlace
@@ -36,8 +36,12 @@ class Site:
 
     device: torch.device
     dtype: torch.dtype
-    cache_dir: Path
+    budget: Budget
     caches: bool
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.budget.root
 
 
 class Decoder(ABC):
@@ -112,7 +116,7 @@ class Decoder(ABC):
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        return FeatureCache(self._folder)
+        return FeatureCache(self._folder, self.site.budget)
 
     def _remembered_shapes(self) -> Shapes:
         """A run whose targets are all cached has no other reason to load the decoder."""

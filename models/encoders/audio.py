@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from torch.nn import functional as F
 from transformers import AutoFeatureExtractor
 
 from anytune.data.audio import load_audio
+from anytune.data.files import File
 from anytune.errors import AnytuneError
 from anytune.models.encoders.base import DEFAULT_STACK, Encoder, Piece, RawInput
 from anytune.models.pretrained import load
-from anytune.options import Recipe
+from anytune.options import MAX_SECONDS, Recipe
 
 Waveform = NDArray[np.float32]
 
@@ -30,9 +30,10 @@ class AudioReader:
     window: int  # samples in one piece; a longer clip becomes several pieces
     tokens: int | None = None
     tokens_per_second: float = 0.0
+    max_seconds: float = MAX_SECONDS
 
-    def __call__(self, path: Path) -> RawInput:
-        waveform = load_audio(path, self.rate)
+    def __call__(self, source: File) -> RawInput:
+        waveform = load_audio(source, self.rate, max_seconds=self.max_seconds)
         pieces = [self.piece(part) for part in np.array_split(waveform, math.ceil(len(waveform) / self.window))]
         return RawInput(pieces, self.tokens or math.ceil(len(waveform) * self.tokens_per_second / self.rate))
 
@@ -85,7 +86,9 @@ class AudioEncoder(Encoder):
         piece = reader.piece(silence)
         positions, channels = self.probe(piece).shape
         per_second = round(positions * piece.filled * reader.rate / len(silence), 3)
-        self.reader = replace(reader, tokens=tokens, tokens_per_second=per_second / self.stack)
+        self.reader = replace(
+            reader, tokens=tokens, tokens_per_second=per_second / self.stack, max_seconds=recipe.max_seconds
+        )
         self.width = self.stack * channels
 
     def make_reader(self, extractor: Any, recipe: Recipe) -> AudioReader:

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -36,7 +35,7 @@ class RawInput:
 class Reader(Protocol):
     """The weightless, picklable half of an encoder."""
 
-    def __call__(self, path: Path) -> RawInput: ...
+    def __call__(self, source: Any) -> RawInput: ...
 
 
 class Encoder(nn.Module, ABC):

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from torch.nn import functional as F
 # In transformers 5.17 the top-level name demands torchvision, though the class itself does not.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from anytune.data.files import File
 from anytune.data.image import load_image
+from anytune.data.sample import Source
 from anytune.data.video import load_timed_frames
 from anytune.errors import AnytuneError
 from anytune.models.encoders.base import DEFAULT_STACK, Encoder, Piece, RawInput
@@ -23,6 +24,7 @@ from anytune.models.pretrained import load
 from anytune.options import Modality, Recipe
 
 _DEFAULT_FRAME_TOKENS = 16
+_MOST_ELONGATED = 32
 _CLOCK_PERIODS = tuple(2.0**power for power in range(-1, 15, 2))  # seconds: from half of one to over two hours
 
 
@@ -30,12 +32,21 @@ _CLOCK_PERIODS = tuple(2.0**power for power in range(-1, 15, 2))  # seconds: fro
 class ImageReader:
     preprocessor: Any
     size: int | None
+    max_pixels: int
     tokens: int = 0
 
-    def __call__(self, path: Path) -> RawInput:
-        return RawInput([self.piece(load_image(path))], self.tokens)
+    def __call__(self, source: File) -> RawInput:
+        return RawInput([self.piece(load_image(source, max_pixels=self.max_pixels))], self.tokens)
 
     def piece(self, image: Image.Image) -> Piece:
+        if not self.size and max(image.size) > (longest := _MOST_ELONGATED * min(image.size)):
+            # A processor that scales the short side up would make a thin strip fill the memory.
+            shape = min(image.width, longest), min(image.height, longest)
+            if getattr(self.preprocessor, "do_center_crop", False):
+                left, top = (image.width - shape[0]) // 2, (image.height - shape[1]) // 2
+                image = image.crop((left, top, left + shape[0], top + shape[1]))
+            elif self.preprocessor.to_dict()["size"].get("shortest_edge"):
+                image = image.resize(shape)
         settings = {"size": {"height": self.size, "width": self.size}, "do_center_crop": False} if self.size else {}
         return Piece({"pixel_values": self.preprocessor(image, return_tensors="pt", **settings)["pixel_values"]})
 
@@ -44,11 +55,13 @@ class ImageReader:
 class VideoReader:
     frame_reader: ImageReader
     frames: int
+    max_seconds: float
 
-    def __call__(self, path: Path) -> RawInput:
+    def __call__(self, source: Source) -> RawInput:
+        timed = load_timed_frames(source, self.frames, self.frame_reader.max_pixels, self.max_seconds)
         pieces = [
             replace(self.frame_reader.piece(Image.fromarray(frame)), seconds=moment)
-            for frame, moment in zip(*load_timed_frames(path, self.frames), strict=True)
+            for frame, moment in zip(*timed, strict=True)
         ]
         return RawInput(pieces, self.frame_reader.tokens * self.frames)
 
@@ -64,7 +77,7 @@ class ImageEncoder(Encoder):
         preprocessor = load(AutoImageProcessor, recipe.encoders[self.modality], "image processor", backend="pil")
         self.preprocessing = preprocessor.to_dict()
         self.resizes = recipe.image_size is not None
-        reader = ImageReader(preprocessor, recipe.image_size)
+        reader = ImageReader(preprocessor, recipe.image_size, recipe.max_pixels)
         channels, rows, columns = self.probe(reader.piece(Image.new("RGB", (224, 224)))).shape
 
         stack = recipe.stack.get(self.modality, DEFAULT_STACK)
@@ -113,7 +126,7 @@ class VideoEncoder(ImageEncoder):
 
     def __init__(self, tower: Any, recipe: Recipe) -> None:
         super().__init__(tower, recipe)
-        self.reader = VideoReader(self.picture_reader, recipe.video_frames)
+        self.reader = VideoReader(self.picture_reader, recipe.video_frames, recipe.max_seconds)
         self.width += 2 * len(_CLOCK_PERIODS)
         self.settings |= {
             "tokens.video": self.picture_reader.tokens * recipe.video_frames,

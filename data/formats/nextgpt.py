@@ -1,0 +1,80 @@
+"""The two instruction formats of NExT-GPT. PandaGPT's is the older one."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+from anytune.data.formats.chats import role_of, text_of, with_content
+from anytune.data.formats.columns import Fields, take_media
+from anytune.data.items import modality_of_item
+from anytune.data.markers import Slot, split_markers
+from anytune.data.problems import BadRow, Kind
+from anytune.data.values import as_items, as_text
+from anytune.errors import AnytuneError, plural
+from anytune.options import MODALITIES
+
+_OUTPUT_COLUMNS = {m: (f"output_{m}", f"{m}_captions", f"{m}_caption_embeddings") for m in MODALITIES}
+OUTPUT_NAMES = frozenset(name for names in _OUTPUT_COLUMNS.values() for name in names)
+_NO_IMAGE = "00000000000"
+_NOTES = ("caption", "input_modality", "output_modality")
+
+
+def with_outputs(fields: Fields, turns: list[Any]) -> list[Any]:
+    """The newer format lists what the answers hold apart from the inputs. This moves each item to its marker."""
+    outputs = {
+        modality: list(zip_longest(*(as_items(fields.pop(name, None)) for name in names)))
+        for modality, names in _OUTPUT_COLUMNS.items()
+    }
+    answers = {n: split_markers(text_of(turn)) for n, turn in enumerate(turns) if role_of(turn) == "assistant"}
+    for modality, items in outputs.items():
+        places = [(parts, n) for parts in answers.values() for n, part in enumerate(parts) if part == Slot(modality)]
+        if len(places) != len(items):
+            counts = f"{plural(len(places), f'<{modality}> marker')} but the row lists {plural(len(items), 'output')}"
+            raise BadRow(f"the answers have {counts}", Kind.MARKERS)
+        for (parts, index), (path, caption, embedding) in zip(places, items, strict=True):
+            item = {"path": path or None, "caption": caption or None, "embedding": embedding or None}
+            parts[index] = Slot(modality, item)
+    return [with_content(turn, answers[n]) if answers.get(n) else turn for n, turn in enumerate(turns)]
+
+
+def is_older(fields: Fields, turns: list[Any]) -> bool:
+    has_notes = any(isinstance(turn, Mapping) and "output_modality" in turn for turn in turns)
+    return has_notes or "mm_name" in fields or "image_name" in fields
+
+
+def older(fields: Fields, turns: list[Any], max_nesting: int) -> dict[str, Any]:
+    """It has no markers. Inputs open the first question, and an output ends its answer."""
+    names = [name for name in as_items(fields.pop("image_name", None)) if str(name).removesuffix(".jpg") != _NO_IMAGE]
+    inputs = [
+        Slot(found, name) if (found := modality_of_item(name)) else Slot("image", f"{name}.jpg") for name in names
+    ]
+    inputs += [Slot(modality, item) for modality, items in take_media(fields, max_nesting).items() for item in items]
+    files = [name for name in as_items(fields.pop("mm_name", None)) if name != _NO_IMAGE]
+    usual = fields.pop("output_modality", None)
+
+    messages, made = [], []
+    for turn in turns:
+        if not isinstance(turn, Mapping):
+            raise AnytuneError('each turn should be an object with "from" and "value"')
+        parts: list[Any] = [as_text(turn.get("value", turn.get("content")), "a turn's value")]
+        if role_of(turn) == "user" and inputs:
+            parts, inputs = _opened_by(inputs, parts[0]), []
+        kind = str(turn.get("output_modality") or (turn.get("caption") and usual) or "text").lower()
+        if role_of(turn) == "assistant" and kind != "text":
+            if (modality := next((m for m in MODALITIES if m == kind), None)) is None:
+                raise AnytuneError(f"output_modality should be text, {', '.join(MODALITIES)} (got {kind!r:.80})")
+            made.append({"caption": turn.get("caption") or None})
+            parts += [" " * bool(parts[0]), Slot(modality, made[-1])]
+        messages.append(with_content({key: value for key, value in turn.items() if key not in _NOTES}, parts))
+    if made and files and len(made) != len(files):
+        raise BadRow(f"the answers have {plural(len(made), 'output')} but mm_name lists {len(files)}", Kind.MARKERS)
+    for item, file in zip(made, files, strict=False):
+        item["path"] = file
+    return {"messages": messages}
+
+
+def _opened_by(inputs: list[Slot], text: str) -> list[Any]:
+    if len(inputs) == 1 and text.count(marker := f"<{inputs[0].modality}>") == 1:  # left over from LLaVA's rows
+        before, after = text.split(marker)
+        return [before, *inputs, after]
+    return [*inputs, " ", text]
