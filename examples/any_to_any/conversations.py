@@ -80,8 +80,12 @@ def requests(items: Sequence[Item], split: str) -> Iterator[Request]:
                 yield _from_text(task, wording, digit, None, as_word)
 
 
-def _training_rows(items: Sequence[Item], task: str, count: int, rng: random.Random) -> Iterator[dict[str, Any]]:
+def _training_rows(
+    items: Sequence[Item], task: str, count: int, stage: int, rng: random.Random
+) -> Iterator[dict[str, Any]]:
     forms = wordings.TRAIN.get("x->text" if task in READING else task, [])
+    if stage == 3:
+        forms = wordings.BESIDE_REQUESTS.get(task, forms)
     rng.shuffle(given := _inputs(items, task, "train"))
     for item in islice(cycle(given), count):
         yield _about(task, rng.choice(forms), item).row()
@@ -94,7 +98,7 @@ def _training_rows(items: Sequence[Item], task: str, count: int, rng: random.Ran
 def write_all(items: Sequence[Item], folder: Path) -> None:
     rng = random.Random(0)
     for stage, counts in _ROWS.items():
-        rows = [row for task, count in counts.items() for row in _training_rows(items, task, count, rng)]
+        rows = [row for task, count in counts.items() for row in _training_rows(items, task, count, stage, rng)]
         write_lines(folder / f"stage{stage}.jsonl", rows)
     val = [request.row() for request in requests(items, "val") if request.task != CHAT]
     write_lines(folder / "val.jsonl", rng.sample(val, 192))

@@ -27,10 +27,12 @@ _SPEAK = "pronounce|speak|utter|voice|let me hear|play the sound of|make a recor
 _ANIMATE = "animate|film|make a video of|show a clip of|create an animation of|give me a movie of"
 _A_DIGIT, _THAT = "a {d}|the digit {d}|the number {d}|{d}", "it|this|this digit|that number|the same digit"
 _ASK = "name|identify|type|tell me|spell|recognise"
-_HEARD = "the digit in this recording|the spoken number|what the voice says|the number you heard|the digit in {m}"
-_SEEN = "the digit in this picture|the handwritten number|what the drawing shows|the number you saw|the digit in {m}"
-_OF_SOUND = "Listen to this.|This is an audio clip.|Someone is speaking.|What number do you hear?|Listen closely, then"
-_OF_PICTURE = "Look at this.|This is an image.|Someone drew this.|What number do you see?|Look closely, then"
+_EITHER = "the digit in {m}|the number from {m}"
+_HEARD = f"the digit in this recording|the spoken number|what the voice says|the number that I said|{_EITHER}"
+_SEEN = f"the digit in this picture|the handwritten number|what the drawing shows|the number I have drawn|{_EITHER}"
+_OF_SOUND = "Listen to this.|This is an audio clip.|Someone is speaking.|What number do you hear?|Listen to {m} and"
+_OF_PICTURE = "Look at this.|This is an image.|Someone drew this.|What number do you see?|Look at {m} and"
+_READ = f"{_ASK}|work out|guess|state|write out in letters"
 
 
 def _naming_the_input(verbs: str, things: str, openings: str) -> list[str]:
@@ -83,6 +85,20 @@ TRAIN = {
         ),
         *8 * ["Direction: {w}. Digit: {d}. Animate it.", "A {d} that goes {w}, as a video."],
     ],
+}
+
+# Stage 3 words its questions as it words its requests, so that only the verb tells whether media is wanted.
+BESIDE_REQUESTS = {
+    task: TRAIN["x->text"]
+    + _with_media(
+        *_naming_the_input(_READ, things, openings)[::3],
+        *3 * _each("What is|Which is|Do you know|I wonder about|Any idea of", things.replace("|", "?|") + "?"),
+    )
+    for task, things, openings in [
+        ("image->text", _SEEN, _OF_PICTURE),
+        ("audio->text", _HEARD, _OF_SOUND),
+        ("video->text", f"the digit in this video|the moving number|{_EITHER}", "Watch this.|This is a clip."),
+    ]
 }
 
 VAL = {
