@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anytune import AnytuneError, TrainOptions
+from anytune.data import dataset
 from anytune.data.sets import open_sets
 from anytune.data.stream import Stream
 from tests.files import chat, write_rows
 from tests.reading import write_tar
-from tests.runs import curve, stop_at, weights
+from tests.runs import curve, rows_in, stop_at, weights
 
 
 def sets_of(sizes, **options):
@@ -103,3 +104,14 @@ def test_a_run_mixes_its_sets_by_weight(small_agent, tmp_path):
 def test_options_that_do_not_fit(small_agent, changes, cause):
     with pytest.raises(AnytuneError, match=cause):
         small_agent(**changes)
+
+
+def test_a_bad_row_deep_in_a_stream_stops_the_run_or_is_skipped(small_agent, tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "_STREAM_HEAD", 2)
+    rows = [*[chat("one", "two")] * 6, chat("one", ""), chat("<image>", "two", images=["gone.png"])]
+    args = {"data": write_rows(tmp_path / "a.jsonl", rows), "streaming": True, "shuffle_window": 2, "val_data": None}
+    args |= {"epochs": None, "max_steps": 6, "log_path": tmp_path}
+    with pytest.raises(AnytuneError, match=r"a\.jsonl:[78]: "):
+        small_agent(**args).fit()
+    small_agent(**args, skip_bad_rows=True).fit()
+    assert sorted(line["origin"][-1] for line in rows_in(tmp_path / "bad_rows.jsonl")) == ["7", "8"]
