@@ -95,9 +95,10 @@ class Feed:
         if not isinstance(batch, list | tuple):
             raise AnytuneError(f"a batch should be a list of rows, not a {type(batch).__name__}")
         whose = f"rank {self._ranks.data_rank}'s" if self._ranks.data_size > 1 else "the"
+        when = f" at step {step}" if self._plan.options.skip_bad_rows else ""  # each is listed once, by its origin
         reader, entries = RowReader.of(self._plan.options), list[Entry]()
         for number, row in enumerate(batch, 1):
-            origin = f"row {number} of {whose} batch at step {step}"
+            origin = f"row {number} of {whose} batch{when}"
             try:
                 entries += [row] if isinstance(row, Sample) else reader.samples(row, origin)
             except AnytuneError as error:

@@ -123,7 +123,7 @@ def test_activation_checkpointing_and_prediction_in_mid_run_change_nothing(runs,
 def test_a_value_that_is_not_finite_on_one_rank_skips_the_update_on_both(runs, preset, kind):
     folder, batch = runs.root / f"{preset}-{kind}", next(islice(updates(len(runs.rows), 3, seed=0), 1, None))
     culprits = [index for index in batch if "images" in runs.rows[index]]
-    assert len({batch.index(index) % 2 for index in culprits}) == 1
+    assert len({list(batch).index(index) % 2 for index in culprits}) == 1
     torch.testing.assert_close(weights(folder), weights(runs.root / "one-skipped"), atol=1e-5, rtol=0)
     assert [line["step"] for line in curve(folder) if line["grad_norm"] is None] == [2]
     for rank in (0, 1):
