@@ -32,7 +32,20 @@ _HEARD = f"the digit in this recording|the spoken number|what the voice says|the
 _SEEN = f"the digit in this picture|the handwritten number|what the drawing shows|the number I have drawn|{_EITHER}"
 _OF_SOUND = "Listen to this.|This is an audio clip.|Someone is speaking.|What number do you hear?|Listen to {m} and"
 _OF_PICTURE = "Look at this.|This is an image.|Someone drew this.|What number do you see?|Look at {m} and"
-_READ = f"{_ASK}|work out|guess|state|write out in letters"
+_READ = (
+    f"{_ASK}|work out|guess|state|write out in letters|figure out|make out|decipher|determine|classify|label|report"
+    "|transcribe|check|let me know|find|interpret|pin down|confirm"
+)
+# These go before every kind of answer, so that an unfamiliar opening says nothing about the kind.
+_NEUTRAL = (
+    "have a go at|take a stab at|have a crack at|help me with|give me|I'd like|I need|let me have|come up with|get me"
+    "|provide|offer|supply|send back|return|reply with|respond with|I am after|time for|try|go for|hand me"
+)
+
+
+def _neutral(kinds: str, things: str) -> list[str]:
+    clauses = (" ".join(clause.split()) for clause in _each(_NEUTRAL, "|".join(_each(kinds, things))))
+    return [f"{clause[0].upper()}{clause[1:]}{'.' * (number % 5 > 0)}" for number, clause in enumerate(clauses)]
 
 
 def _naming_the_input(verbs: str, things: str, openings: str) -> list[str]:
@@ -60,6 +73,7 @@ TRAIN = {
         *4 * _each("I need a picture of|An image of|Let me see|How about a drawing of", _THAT),
         *8 * ["What does it look like?", "Turn {m} into a picture.", "Answer with an image."],
         *_naming_the_input(_DRAW, _HEARD, _OF_SOUND),
+        *_neutral("a picture of|a drawing of|an image of|a handwritten version of", _HEARD),
         *4 * _each("How does|How might", "|".join(_each(_HEARD, "look?|look on paper?"))),
         *8 * _each("Change this sound into|Make from the audio|From this recording I want", "an image.|a drawing."),
     ),
@@ -73,6 +87,7 @@ TRAIN = {
         *4 * _each("I need a recording of|The sound of|I'd like to listen to|How about audio of", _THAT),
         *8 * ["What does it sound like?", "Turn {m} into speech.", "Answer with your voice."],
         *_naming_the_input(f"{_SPEAK}|say", _SEEN, _OF_PICTURE),
+        *_neutral("a recording of|audio of|the sound of|a spoken version of", _SEEN),
         *4 * _each("How does|How might", "|".join(_each(_SEEN, "sound?|sound out loud?"))),
         *8 * _each("Change this image into|Make from the drawing|From this picture I want", "audio.|a recording."),
     ),
@@ -87,11 +102,12 @@ TRAIN = {
     ],
 }
 
-# Stage 3 words its questions as it words its requests, so that only the verb tells whether media is wanted.
+# Stage 3 words its questions as it words its requests, so that only what is asked for tells whether media is wanted.
 BESIDE_REQUESTS = {
     task: TRAIN["x->text"]
     + _with_media(
-        *_naming_the_input(_READ, things, openings)[::3],
+        *_naming_the_input(_READ, things, openings)[::5],
+        *_neutral("||the name of|your best estimate of", things),
         *3 * _each("What is|Which is|Do you know|I wonder about|Any idea of", things.replace("|", "?|") + "?"),
     )
     for task, things, openings in [
