@@ -12,7 +12,7 @@ install: $(INSTALLED)
 $(INSTALLED): setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,datasets,diffusers,examples,heic,parquet,s3,wandb]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,datasets,diffusers,examples,heic,parquet,qlora,s3,wandb]"
 	touch $@
 
 demo: $(INSTALLED)

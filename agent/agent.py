@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self, overload
 
+from torch import nn
 from tqdm import tqdm
 
 from anytune.agent import loop, preflight
-from anytune.agent.arguments import Arguments, resolve_options
+from anytune.agent.arguments import Arguments, options_beside_own_model, resolve_options
 from anytune.agent.census import Census, take_census
+from anytune.agent.checkpoints.baseline import Baseline
 from anytune.agent.checkpoints.delta import Delta
 from anytune.agent.checkpoints.reading import find_checkpoint
 from anytune.agent.checkpoints.writing import write_checkpoint
@@ -27,8 +29,9 @@ from anytune.agent.prompts import Prompt, read_prompts
 from anytune.agent.ranks import Ranks, find_device
 from anytune.agent.training import Training
 from anytune.errors import AnytuneError
-from anytune.models.protocol import Batch, Reply, TunableModel
-from anytune.options import MODALITIES, Precision, Sampling
+from anytune.models.own import OwnModel
+from anytune.models.protocol import Reply, TunableModel
+from anytune.options import MODALITIES, Precision, Sampling, TrainOptions
 from anytune.place import Place
 
 PathLike = str | os.PathLike[str]
@@ -39,7 +42,7 @@ class DeepSpeedAgent:
 
     def __init__(
         self,
-        model: TunableModel,
+        model: nn.Module,
         args: Arguments | RunPlan,
         *,
         optimizer: OwnOptimizer | None = None,
@@ -51,42 +54,53 @@ class DeepSpeedAgent:
         `optimizer` is one, or a function of the parameter groups. `scheduler` is one, or a function of the optimizer.
         """
         with failing_together():
-            options = args.options if isinstance(args, RunPlan) else resolve_options(args)
+            resolve = resolve_options if isinstance(model, TunableModel) else options_beside_own_model
+            options = args.options if isinstance(args, RunPlan) else resolve(args)
+            model = _tunable(model, options)
             preflight.check_model(model, options)
             self._configured_hooks = configured_hooks(options)
             made = None if optimizer is None else own_optimizer(optimizer, model.to(find_device()), options)
             supplied = Supplied(peak_lr(made.param_groups[0]) if made else None, scheduler is not None)
             plan = args if isinstance(args, RunPlan) else plan_run(options, supplied, mpu)
             self._attach(model, Training(model, plan, made, scheduler, mpu))
+        self.args = args.options if isinstance(args, RunPlan) else args
 
     @classmethod
     def from_checkpoint(
         cls,
         path: PathLike,
         *,
+        model: nn.Module | str | None = None,
         llm: PathLike | None = None,
         encoders: Mapping[str, PathLike] | None = None,
         decoders: Mapping[str, PathLike] | None = None,
         retrieval_encoder: PathLike | None = None,
         precision: Precision | None = None,
+        trust_remote_code: bool = False,
         strict: bool = True,
     ) -> Self:
-        """An agent for prediction, with no engine. The first four keywords say where base models have moved to."""
+        """An agent for prediction, with no engine. `model` is your own, and the next four say where bases are."""
         checkpoint = find_checkpoint(path)
         agent = cls.__new__(cls)
-        overrides = {"llm": llm, "encoders": encoders, "decoders": decoders, "precision": precision}
-        agent._attach(rebuild_model(checkpoint, overrides | {"retrieval_encoder": retrieval_encoder}, strict), None)
+        overrides: dict[str, Any] = {"llm": llm, "encoders": encoders, "decoders": decoders, "precision": precision}
+        overrides |= {"retrieval_encoder": retrieval_encoder, "trust_remote_code": trust_remote_code}
+        if model is None or isinstance(model, str):
+            agent._attach(rebuild_model(checkpoint, overrides | {"model": model}, strict, find_device()), None)
+        else:
+            agent._attach(_tunable(model, TrainOptions()).to(find_device()), None)
+        agent.args = {}
         agent._delta.load(checkpoint, strict, untouched=True)
         agent._step = checkpoint.manifest.step
         return agent
 
     def _attach(self, model: TunableModel, training: Training | None) -> None:
-        self.model = model
+        self._model = model
+        self.model: Any = model.root
         self.ds_engine = training.engine if training else None
         self.optimizer = training.engine.optimizer if training else None
         self._live, self._step = training, 0
         self._ranks = training.ranks if training else Ranks(find_device())
-        self._delta = training.delta if training else Delta(model, None, self._ranks)
+        self._delta = training.delta if training else Delta(model, None, self._ranks, Baseline(model, ()))
         self._using_model = training.using_model if training else ModelUse(model, self._ranks.device)
         self._predictor = training.predictor if training else Predictor(model, self._ranks, self._using_model)
 
@@ -97,7 +111,7 @@ class DeepSpeedAgent:
 
     def print_model_parameters(self) -> Census:
         """Prints the census, on one rank, and returns it."""
-        census = take_census(self.model)
+        census = take_census(self._model)
         if self._ranks.rank == 0:
             print(census, flush=True)
         return census
@@ -110,15 +124,18 @@ class DeepSpeedAgent:
             self, self._training(), [*self._configured_hooks, *(hooks if isinstance(hooks, Sequence) else [hooks])]
         )
 
-    def train_model(self, batch: Batch | Sequence[Any], current_step: int = 0, pbar: tqdm | None = None) -> float:
+    def train_model(self, batch: Any, current_step: int = 0, pbar: tqdm | None = None) -> float:
         """Forward, backward and step on this rank's share of one update. Returns the token accuracy in percent.
 
-        `batch` is a list of rows, or what the model's processor made of one. The agent counts updates itself, so
-        `current_step` changes nothing.
+        `batch` is a list of rows. For a model of your own it may be whatever that takes, and is then one micro-batch.
+        The agent counts updates itself, so `current_step` changes nothing.
         """
         training = self._training()
         with failing_together():
-            training.report(figures := training.update(partial(training.feed.load_own, batch, self.step + 1)), pbar)
+            if isinstance(self._model, OwnModel) and not (self._model.takes_rows and _holds_rows(batch)):
+                figures = training.accumulate(batch, pbar)
+            else:
+                training.report(figures := training.update(partial(training.feed.load_own, batch, self.step + 1)), pbar)
         return figures.get("accuracy", float("nan"))
 
     def save_model(self, path: PathLike, current_step: int | None = None) -> None:
@@ -133,11 +150,10 @@ class DeepSpeedAgent:
             elif snapshot := self._delta.snapshot(step):
                 write_checkpoint(place, snapshot)
 
-    def load_parameters(self, path: PathLike, *, strict: bool = True) -> None:
-        """Loads a checkpoint's weights. Any misfit is an error, or with `strict=False` a warning."""
+    def load_parameters(self, path: PathLike, *, strict: bool = True) -> list[str]:
+        """Loads a checkpoint or a .pt file, and returns the tensors' names. Without `strict`, a misfit only warns."""
         with self._guard(), self._using_model(training=False):
-            checkpoint = self._ranks.together(lambda: find_checkpoint(path))
-            self._delta.load(checkpoint, strict, untouched=self.step == 0)
+            return self._delta.load_from(path, strict, untouched=self.step == 0)
 
     @overload
     def predict(self, prompt: Prompt, *, stream: Literal[True], **settings: Any) -> Iterator[Any]: ...
@@ -146,28 +162,26 @@ class DeepSpeedAgent:
     def predict(self, prompt: str | Mapping[str, Any], **settings: Any) -> Reply: ...
 
     @overload
-    def predict(self, prompt: Sequence[Prompt], **settings: Any) -> Any: ...
+    def predict(self, prompt: Any = None, **settings: Any) -> Any: ...
 
-    def predict(
-        self,
-        prompt: Prompt | Sequence[Prompt],
-        *,
-        images: Sequence[PathLike] = (),
-        audios: Sequence[PathLike] = (),
-        videos: Sequence[PathLike] = (),
-        stream: bool = False,
-        batch_size: int = 16,
-        **settings: Any,
-    ) -> Reply | list[Reply] | Iterator[Any]:
+    def predict(self, prompt: Any = None, **settings: Any) -> Any:
         """Answers a text, a list of messages or a row; a list of those gives a list of replies.
 
-        With `stream`, it yields the reply's text in pieces, and then its media. `settings` are the flags of
-        `anytune predict`. Under ZeRO-3, every rank must call it, with the same number of prompts.
+        `settings` are `images`, `audios`, `videos`, `batch_size`, `stream` and the flags of `anytune predict`. A stream
+        yields the text in pieces, and then the media. Under ZeRO-3, every rank must call it with as many prompts.
+        A model of your own has its `generate` called with both, or with `args` if there is no prompt.
         """
-        for slip in settings.keys() & set(MODALITIES):
+        if isinstance(self._model, OwnModel):
+            return self._predictor.own(self.args if prompt is None else prompt, settings)
+        if prompt is None:
+            raise AnytuneError("predict needs a prompt")
+        senses = self._model.recipe.own_senses if self._model.recipe else ()
+        for slip in settings.keys() & {*MODALITIES, *senses}:
             raise AnytuneError(f"unknown option {slip}; did you mean {slip}s=[...]?")
+        media = {f"{modality}s": settings.pop(f"{modality}s", ()) for modality in (*MODALITIES, *senses)}
+        stream, batch_size = settings.pop("stream", False), settings.pop("batch_size", 16)
         sampling = Sampling(**settings)
-        samples, is_batch = read_prompts(prompt, {"images": images, "audios": audios, "videos": videos})
+        samples, is_batch = read_prompts(prompt, media, senses)
         if stream and is_batch:
             raise AnytuneError("a stream answers one prompt, not a batch")
         if not isinstance(batch_size, int) or batch_size < 1:
@@ -185,3 +199,13 @@ class DeepSpeedAgent:
         if self._live is None:
             raise AnytuneError("an agent from a checkpoint has no engine; to train on, make one with init_from")
         return self._live
+
+
+def _tunable(model: Any, options: TrainOptions) -> TunableModel:
+    if not isinstance(model, nn.Module):
+        raise AnytuneError(f"the agent cannot train a {type(model).__name__}; give a torch.nn.Module")
+    return model if isinstance(model, TunableModel) else OwnModel(model, options)
+
+
+def _holds_rows(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and all(isinstance(row, Mapping) for row in batch)

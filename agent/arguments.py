@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anytune.agent.checkpoints.reading import find_checkpoint
+from anytune.agent.checkpoints.reading import find_checkpoint, flat_file
+from anytune.agent.checkpoints.recipe import check_trust, stored_recipe
 from anytune.agent.checkpoints.resume_point import resume_candidate
 from anytune.config import merge, read_config
-from anytune.errors import AnytuneError
-from anytune.options import STAGES, TrainOptions
+from anytune.console import log
+from anytune.errors import AnytuneError, closest
+from anytune.options import Recipe, TrainOptions
 
 Arguments = TrainOptions | Mapping[str, Any]
 
 
-def resolve_options(args: Arguments) -> TrainOptions:
+def resolve_options(args: Arguments, inherits: bool = True) -> TrainOptions:
     """Given values win over the `config` file, which wins over a checkpoint's recipe, which wins over defaults."""
     if not isinstance(args, TrainOptions | Mapping):
         raise AnytuneError(f"args should be a dict or a TrainOptions, not a {type(args).__name__}")
@@ -26,12 +28,14 @@ def resolve_options(args: Arguments) -> TrainOptions:
         total = given.pop("total_steps")
         if given.setdefault("max_steps", total) != total:
             raise AnytuneError(f"total_steps ({total}) and max_steps ({given['max_steps']}) differ; give one of them")
-    options = TrainOptions(**given)
+    said = TrainOptions(**given)
 
-    inherited = _inheritance(options)
-    options = TrainOptions(**merge(inherited, given))
+    inherited = _inheritance(said) if inherits else {}
+    check_trust(options := TrainOptions(**merge(inherited, given)), said)
+    if options.is_own_model:
+        return options
     # One config can serve every stage: LoRA and decoders wait for a stage that trains them.
-    trains = STAGES[options.stage].trains
+    trains = options.trained_kinds
     waiting: dict[str, Any] = {}
     if "lora" not in trains and not inherited.get("lora_r"):
         waiting["lora_r"] = 0
@@ -42,12 +46,28 @@ def resolve_options(args: Arguments) -> TrainOptions:
     return options.model_copy(update=waiting)
 
 
+def options_beside_own_model(args: Arguments) -> TrainOptions:
+    """The model is built already, so options that would build one are its own business, as are unknown keys."""
+    if not isinstance(args, Mapping):
+        return resolve_options(args, inherits=False)
+    ours = {*TrainOptions.model_fields, "config", "total_steps"} - (
+        {*Recipe.model_fields} - {"loss_key", "keep_frozen"}
+    )
+    if theirs := [str(key) for key in args if str(key).partition(".")[0] not in ours]:
+        log.info(f"these keys of args are left to the model: {', '.join(theirs)}")
+    for key in (key for key in theirs if key not in Recipe.model_fields):
+        if (meant := closest(key, ours, 0.85)) and meant not in args:
+            log.warning(f"{key} is no option of the agent; did you mean {meant}?")
+    return resolve_options({key: value for key, value in args.items() if str(key) not in theirs}, inherits=False)
+
+
 def _inheritance(options: TrainOptions) -> dict[str, Any]:
     resumed = resume_candidate(options)
-    checkpoint = resumed or (find_checkpoint(options.init_from) if options.init_from else None)
-    recipe = (checkpoint.manifest.recipe if checkpoint else None) or {}
+    start = None if not options.init_from or flat_file(options.init_from) else options.init_from
+    checkpoint = resumed or (find_checkpoint(start) if start else None)
+    recipe = stored_recipe(checkpoint) if checkpoint else {}
     return {
         name: value
         for name, value in recipe.items()
-        if resumed or (name != "stage" and (recipe.get("lora_r") or not name.startswith("lora_")))
+        if resumed or (name not in ("stage", "trainable") and (recipe.get("lora_r") or not name.startswith("lora_")))
     }

@@ -1,7 +1,10 @@
 """How many parameters each component has, and how many of them train."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from torch import Tensor
 
 from anytune.agent.engine import full_shape
 from anytune.agent.inventory import OTHER, Entry, take_inventory
@@ -35,20 +38,31 @@ class Census(Count):
 
 def take_census(model: TunableModel) -> Census:
     parameters = [entry for entry in take_inventory(model).values() if entry.is_parameter]
-    rows = [
-        _count(component.name, [entry for entry in parameters if entry.component.name == component.name])
-        for component in [*(component for component in model.components() if component.modules), OTHER]
-    ]
-    components = rows if rows[-1].total else rows[:-1]
+    names = dict.fromkeys(component.name for component in (*model.components(), OTHER))
+    rows = [_count(name, [entry for entry in parameters if entry.component.name == name]) for name in names]
+    # An encoder that shares its tower with another has a row all the same.
+    components = [row for row in rows if row.total or row.name.startswith("encoder.")]
     return Census(**asdict(_count("all", parameters)), components=components)
 
 
 def _count(name: str, entries: list[Entry]) -> Count:
-    sizes = [(entry.tensor, full_shape(entry.tensor).numel()) for entry in entries]
-    total = sum(size for _, size in sizes)
-    trainable = sum(size for tensor, size in sizes if tensor.requires_grad)
-    size_in_bytes = sum(size * tensor.element_size() for tensor, size in sizes)
-    return Count(name, total, trainable, 100 * trainable / total if total else 0.0, size_in_bytes)
+    total = sum(_numbers(entry.tensor) for entry in entries)
+    trainable = sum(_numbers(entry.tensor) for entry in entries if entry.tensor.requires_grad)
+    size = sum(_bytes(entry.tensor) for entry in entries)
+    return Count(name, total, trainable, 100 * trainable / total if total else 0.0, size)
+
+
+def _numbers(tensor: Tensor) -> int:
+    """bitsandbytes packs two weights into a byte."""
+    packed = getattr(tensor, "quant_state", None)
+    return math.prod(packed.shape if packed else full_shape(tensor))
+
+
+def _bytes(tensor: Tensor) -> int:
+    size, packed = full_shape(tensor).numel() * tensor.element_size(), getattr(tensor, "quant_state", None)
+    while packed:  # the scales of its blocks, which may be quantised in turn
+        size, packed = size + packed.absmax.nbytes, getattr(packed, "state2", None)
+    return size
 
 
 def _size(count: int) -> str:

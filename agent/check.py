@@ -16,7 +16,7 @@ from anytune.data.sets import OpenSet, check_columns, entries_of, open_sets, unu
 from anytune.data.survey import Survey, facts_by_record, facts_of
 from anytune.data.workers import ahead, worker_count
 from anytune.errors import AnytuneError, listing, plural
-from anytune.options import TrainOptions
+from anytune.options import MODALITIES, TrainOptions
 
 if TYPE_CHECKING:
     from anytune.models.preview import Preview
@@ -46,7 +46,7 @@ class Check:
         self._options, self._is_quick = options, is_quick
         sets = {option: open_sets(options, option) for option in ("val_data", "data")}
         self._preview: Preview | None = None
-        if options.llm and not is_quick:
+        if options.llm and not options.is_own_model and not is_quick:
             from anytune.agent.factory import build_preview
 
             self._preview = build_preview(options)
@@ -97,7 +97,7 @@ class Check:
         try:
             if self._preview:
                 return position, sample, self._preview.measure(sample)
-            for item in sample.media:
+            for item in (item for item in sample.media if item.modality in MODALITIES):
                 try_decoding(item.modality, item.source, self._options)
         except AnytuneError as error:
             return position, sample, Problem.of(sample.origin, error, Kind.UNFIT)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from anytune.agent.ds_json import ACCUMULATION, MICRO_BATCH, DeepSpeedJson
 from anytune.data.order import updates_per_epoch
 from anytune.errors import AnytuneError
-from anytune.options import STAGES, Precision, TrainOptions
+from anytune.options import Precision, TrainOptions
 
 # With the usual 1e-8, Adam turns the rounding error of a gradient near zero into a sizeable step, and rounding is what
 # differs between numbers of ranks.
@@ -54,6 +54,8 @@ class EngineSettings:
     decay: str | None = "linear"
     """One of DECAYS where the schedule is `lr_factor`."""
     min_lr_ratio: float = 0.0
+    calls_per_update: int = 1
+    """For batches that the agent cannot split."""
 
     @property
     def zero_stage(self) -> int:
@@ -76,7 +78,12 @@ def configure(
 ) -> EngineSettings:
     """Fills in what the JSON leaves out or marks "auto". What it does say stands, and no option may contradict it."""
     json = DeepSpeedJson(config, options)
+    calls = json.number(ACCUMULATION, whole=True)
+    implies_calls = json.agreed("train_batch_size", "batch_size", True) and json.agreed(
+        MICRO_BATCH, "micro_batch_size", True
+    )
     batch_size, micro_batch_size = _batch_sizes(json, hardware.data_ranks)
+    calls = calls or (json.get(ACCUMULATION) if implies_calls else 1)
     total = _total_steps(options, rows, batch_size)
     rate = 0.03 if options.warmup_rate is None else options.warmup_rate
     warmup = min(max(10, int(rate * total + 1e-9)), total // 2)
@@ -94,11 +101,25 @@ def configure(
         raise json.error("in fp16 without ZeRO, DeepSpeed does not scale the loss, and gradients vanish; use stage 1")
     tokens = options.micro_batch_tokens or (4096 if hardware.has_gpu else 1024)
     sizes = batch_size, micro_batch_size, tokens
-    return EngineSettings(json.finished(), total, warmup, *sizes, lr, precision, decay, min_lr_ratio)
+    return EngineSettings(json.finished(), total, warmup, *sizes, lr, precision, decay, min_lr_ratio, calls)
 
 
 def choose_precision(config: dict[str, Any], options: TrainOptions, hardware: Hardware) -> Precision:
     return _precision(DeepSpeedJson(config, options), hardware)
+
+
+def loading_config(config: dict[str, Any], options: TrainOptions, hardware: Hardware) -> dict[str, Any] | None:
+    """What ZeRO-3 needs to partition the LM as it loads, or None where that would save nothing."""
+    json = DeepSpeedJson(config, options)
+    _precision(json, hardware)
+    _zero(json, hardware)
+    spreads = hardware.data_ranks > 1 or (hardware.has_gpu and json.get("zero_optimization.offload_param"))
+    if json.get("zero_optimization.stage") != 3 or not spreads or options.quantize:
+        return None
+    blocks = {
+        key: value for key, value in json.finished().items() if key in ("zero_optimization", "bf16", "fp16", "aio")
+    }
+    return blocks | {MICRO_BATCH: 1}
 
 
 def _batch_sizes(json: DeepSpeedJson, ranks: int) -> tuple[int, int]:
@@ -143,7 +164,7 @@ def _optimizer(json: DeepSpeedJson, supplied_lr: float | None) -> float:
     base = json.agreed("optimizer.params.lr", "lr")
     if supplied_lr is not None and peak is not None and not math.isclose(peak, supplied_lr):
         raise json.error(f"scheduler.params.{peak_key} is {peak}, but the optimizer that was given has {supplied_lr}")
-    lr = next(value for value in (supplied_lr, peak, base, STAGES[options.stage].lr) if value is not None)
+    lr = next(value for value in (supplied_lr, peak, base, options.usual_lr) if value is not None)
     if not lr:
         raise json.error("the learning rate is 0, so nothing would learn")
     json.fill("zero_allow_untested_optimizer", True)

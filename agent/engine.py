@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import Any
@@ -44,14 +44,23 @@ def _deepspeed() -> Any:
     return deepspeed
 
 
+def prepare_deepspeed() -> None:
+    """Before another library imports it."""
+    _deepspeed()
+
+
 def start_engine(
-    model: nn.Module, whole: Sequence[nn.Module], settings: EngineSettings, parts: Optimization, mpu: Any, source: str
+    model: nn.Module, whole: Collection[Tensor], settings: EngineSettings, parts: Optimization, mpu: Any, source: str
 ) -> Any:
-    """An engine for `model`, which does not partition the modules in `whole`. `source` names the JSON."""
+    """An engine for `model`, which does not partition the parameters in `whole`. `source` names the JSON."""
     if model in _CLAIMED:
         raise AnytuneError("this model already belongs to an agent; build a new one, and carry weights with init_from")
     if settings.precision == "fp32":
         model.float()  # DeepSpeed casts down by itself, but not up
+    for layer in model.modules() if settings.zero_stage == 3 else ():
+        # DoRA reads the weights of a layer's parts without calling them.
+        if getattr(layer, "lora_magnitude_vector", None) and not any(one in whole for one in layer.parameters()):
+            _deepspeed().utils.set_z3_leaf_module(layer, True)
     _deepspeed().utils.groups.mpu = mpu  # it would keep an earlier engine's
     try:
         with redirect_stdout(sys.stderr):
@@ -87,18 +96,25 @@ def dynamic_loss_scaler(engine: Any) -> Any:
 class _PartitionedPart(nn.Module):
     """The model as ZeRO-3 sees it: all ranks would have to call together any module that it could find."""
 
-    def __init__(self, model: nn.Module, hidden: Sequence[nn.Module]) -> None:
+    def __init__(self, model: nn.Module, hidden: Collection[Tensor]) -> None:
         super().__init__()
         self._call_model = model.__call__
-        unseen = {parameter for module in hidden for parameter in module.parameters()}
-        for name, parameter in model.named_parameters(recurse=False):
-            self.register_parameter(name, parameter)
-        for name, child in model.named_children():
-            if not unseen.issuperset(child.parameters()):
-                self.add_module(name, child)
+        self._adopt(model, "model", hidden)
 
-    def forward(self, batch: Any) -> Any:
-        return self._call_model(batch)
+    def _adopt(self, module: nn.Module, path: str, hidden: Collection[Tensor]) -> None:
+        """A module that holds a hidden parameter is hidden too, and with it what is frozen of its very own."""
+        if not any(parameter in hidden for parameter in module.parameters()):
+            self.add_module(path, module)
+            return
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad or hasattr(parameter, "ds_id"):
+                self.register_parameter(f"{path}/{name}", parameter)
+        for name, child in module.named_children():
+            if any(parameter not in hidden for parameter in child.parameters()):
+                self._adopt(child, f"{path}/{name}", hidden)
+
+    def forward(self, *positional: Any, **keywords: Any) -> Any:
+        return self._call_model(*positional, **keywords)
 
 
 def full_shape(tensor: Tensor) -> torch.Size:

@@ -8,12 +8,15 @@ import torch
 
 from anytune.agent.arguments import Arguments, resolve_options
 from anytune.agent.checkpoints.reading import Checkpoint
-from anytune.agent.ds_config import choose_precision
+from anytune.agent.checkpoints.recipe import check_trust, stored_recipe
+from anytune.agent.ds_config import choose_precision, loading_config
 from anytune.agent.ds_json import read_ds_config
+from anytune.agent.engine import prepare_deepspeed
 from anytune.agent.inventory import take_inventory
-from anytune.agent.ranks import DTYPES, find_device, find_hardware
+from anytune.agent.ranks import DTYPES, Ranks, find_device, find_hardware
 from anytune.config import merge
 from anytune.errors import AnytuneError
+from anytune.models.own import build_own
 from anytune.models.protocol import TunableModel
 from anytune.options import TrainOptions
 
@@ -23,38 +26,55 @@ if TYPE_CHECKING:
 
 def build_model(args: Arguments) -> TunableModel:
     """The model that `anytune train` would train. The agent loads `init_from` into it."""
-    return _build(resolve_options(args), None, {})
+    options = resolve_options(args)
+    partition = loading_config(read_ds_config(options.ds_config_path), options, find_hardware())
+    if partition and not options.is_own_model:
+        Ranks.join()
+        prepare_deepspeed()
+    return _build(options, find_device(), partition=partition)
 
 
-def rebuild_model(checkpoint: Checkpoint, overrides: Mapping[str, Any], strict: bool) -> TunableModel:
+def rebuild_model(
+    checkpoint: Checkpoint, overrides: Mapping[str, Any], strict: bool, device: torch.device
+) -> TunableModel:
     """A checkpoint's model, with its own tokenizer, before its delta is loaded."""
-    manifest = checkpoint.manifest
-    if manifest.recipe is None:
-        raise AnytuneError(f"{checkpoint} has no recipe for its model; build the model and call load_parameters")
+    manifest, recipe = checkpoint.manifest, stored_recipe(checkpoint)
+    if not recipe:
+        raise AnytuneError(f"{checkpoint} has no recipe for its model; build that, and give it as model=")
+    seed = manifest.run.fixed.get("seed") if manifest.run else None  # a user's class makes frozen weights with it too
+    options = TrainOptions(**merge(recipe, overrides, {"cache_features": False, "seed": seed}))
+    check_trust(options, TrainOptions(**merge(overrides)))
     folder = checkpoint.fetch(checkpoint.model_files)
-    if not (folder / "tokenizer.json").is_file():
+    if not options.is_own_model and not (folder / "tokenizer.json").is_file():
         raise AnytuneError(f"the checkpoint lacks its tokenizer: {checkpoint.place / 'tokenizer.json'}")
-    options = TrainOptions(**merge(manifest.recipe, overrides, {"cache_features": False}))
-    for modality in sorted(options.decoders.keys() - manifest.recipe.get("decoders", {}).keys()):
+    for modality in sorted(options.decoders.keys() - recipe.get("decoders", {}).keys()):
         raise AnytuneError(
             f"{checkpoint} was not trained to answer with {modality}, so it takes no decoders.{modality}"
         )
     # A decoder checks itself against these when it is first used. Without them it is compared now, like the rest.
     known = {name: record.identity for name, record in manifest.components.items() if strict}
-    model = _build(options, folder, known)
+    model = _build(options, device, folder, known)
     for name, entry in take_inventory(model).items():
         if entry.is_parameter:
             entry.tensor.requires_grad_(name in manifest.tensors and manifest.tensors[name].trainable)
     return model
 
 
-def _build(options: TrainOptions, tokenizer_folder: Path | None, known: Mapping[str, Any]) -> TunableModel:
+def _build(
+    options: TrainOptions,
+    device: torch.device,
+    tokenizer_folder: Path | None = None,
+    known: Mapping[str, Any] | None = None,
+    partition: dict[str, Any] | None = None,
+) -> TunableModel:
+    if options.is_own_model:
+        return build_own(options).to(device)
     if options.llm is None:
         raise AnytuneError("no language model is given; set llm to a hub name or a folder")
     dtype = _dtype(options)
     from anytune.models.build import assemble
 
-    return assemble(options, find_device(), dtype, tokenizer_folder, known)
+    return assemble(options, device, dtype, tokenizer_folder, known or {}, partition)
 
 
 def check_decoders(options: TrainOptions) -> None:

@@ -109,4 +109,4 @@ class Feed:
         """The ranks learn of each other's bad rows. Returns whether those leave nothing on any rank."""
         if loaded.cursor:
             self._compare(loaded.cursor)
-        return self.bad_rows.share(loaded.problems) and not self._ranks.totals([loaded.batch.tokens])[0]
+        return self.bad_rows.share(loaded.problems) and not self._ranks.totals([len(loaded.batch.origins)])[0]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+
+from anytune.models.protocol import TunableModel
 
 
 class ModelUse:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: TunableModel, device: torch.device) -> None:
         self._model, self._device = model, device
         self._busy = threading.Lock()  # a stream uses the model from a thread of its own
 
@@ -18,6 +19,6 @@ class ModelUse:
         with self._busy, torch.set_grad_enabled(training):
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)  # each thread has a current device of its own
-            if self._model.training != training:
+            if self._model.root.training != training:
                 self._model.train(training)
             yield

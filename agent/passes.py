@@ -1,12 +1,21 @@
 """What updates and validation share: micro-batches that keep the ranks in step, and sums over all of them."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from anytune.agent.own_step import run_own
 from anytune.agent.ranks import Ranks
-from anytune.models.protocol import Batch, StepOutput
+from anytune.models.own import OwnModel
+from anytune.models.protocol import Batch, StepOutput, TunableModel
+
+Forward = Callable[[Any], StepOutput]
+
+
+def forward_pass(engine: Any, model: TunableModel, ranks: Ranks) -> Forward:
+    return partial(run_own, engine, model, ranks=ranks) if isinstance(model, OwnModel) else engine
 
 
 def evened(micro_batches: list[Batch], empty: Batch, ranks: Ranks) -> list[Batch]:
@@ -24,7 +33,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._sums: dict[tuple[bool, str], Any] = defaultdict(float)  # by whether it is a loss, and its name
-        self._counts: Counter[tuple[bool, str]] = Counter()
+        self._counts: dict[tuple[bool, str], float] = defaultdict(float)
 
     def add(self, batch: Batch, output: StepOutput) -> None:
         counts = batch.counts

@@ -1,7 +1,7 @@
 """Drawing replies in batches or as a stream, and decoding their media."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -39,6 +39,13 @@ class Predictor:
             for start in range(0, len(samples), batch_size):
                 replies += self.model.generate(samples[start : start + batch_size], sampling, self.lockstep, listener)
         return replies
+
+    def own(self, request: Any, settings: Mapping[str, Any]) -> Any:
+        """Whatever the `generate` of a user's own model gives."""
+        if not callable(generate := getattr(self.model.root, "generate", None)):
+            raise AnytuneError(f"{type(self.model.root).__name__} has no method generate")
+        with self.using_model(training=False):
+            return generate(request, **settings)
 
     def stream(self, sample: Sample, sampling: Sampling) -> Iterator[Any]:
         """The text in pieces, and then the media. Leaving early stops generation, and decodes nothing."""

@@ -10,6 +10,7 @@ from anytune.data.order import shuffled
 from anytune.data.problems import Problem
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError, plural
+from anytune.models.own import OwnModel
 from anytune.models.protocol import TunableModel
 from anytune.options import Recipe, TrainOptions
 
@@ -17,16 +18,20 @@ _ROWS_BETWEEN_MEETINGS = 2048
 
 
 def check_model(model: TunableModel, options: TrainOptions) -> None:
-    if not isinstance(model, TunableModel):
-        raise AnytuneError(f"the agent cannot train a {type(model).__name__}; make the model with anytune.build_model")
     trainable = _trainable_components(model)
+    if isinstance(model, OwnModel):
+        if not trainable:
+            raise AnytuneError("the model has nothing to train, as none of its parameters has requires_grad")
+        if (options.data or options.val_data) and not model.takes_rows:
+            raise AnytuneError("to train on data, the model needs a method collate(rows); or give train_model batches")
     if not trainable:
         raise AnytuneError(
-            "the model has nothing to train: stage 1 needs an encoder, 2 a decoder, and 3 either or LoRA"
+            "the model has nothing to train: stage 1 needs an encoder, 2 a decoder, and 3 either or LoRA; "
+            "trainable names other components"
         )
     for component in model.components():
         if component.replicated and component.name in trainable:
-            raise AnytuneError(f"{component.name} cannot be trained; leave its requires_grad off")
+            raise AnytuneError(f"{component.name} was built frozen; to train it, name it in trainable")
     for name in sorted(options.model_fields_set & set(Recipe.model_fields)) if model.recipe else ():
         if (built := getattr(model.recipe, name)) != (asked := getattr(options, name)):
             raise AnytuneError(

@@ -18,6 +18,17 @@ from anytune.place import Place
 VALIDATION = "val/"
 
 
+def advance(bar: tqdm | None, figures: dict[str, float]) -> str:
+    """Returns what it shows on the bar."""
+    summary = f"loss {figures['loss']:.4f}"
+    if "accuracy" in figures:
+        summary += f", token accuracy {figures['accuracy']:.1f}%"
+    if bar is not None:
+        bar.set_postfix_str(summary, refresh=False)
+        bar.update()
+    return summary
+
+
 class Progress:
     def __init__(self, plan: RunPlan, ranks: Ranks, background: Background) -> None:
         self._plan, self._options = plan, plan.options
@@ -49,22 +60,17 @@ class Progress:
         return step % self._options.logging_step == 0 or step == self._plan.settings.total_steps or is_validated
 
     def record(self, step: int, figures: dict[str, float], own_figures: dict[str, float], bar: tqdm | None) -> None:
-        summary = f"loss {figures['loss']:.4f}"
-        if "accuracy" in figures:
-            summary += f", token accuracy {figures['accuracy']:.1f}%"
-        if bar is not None:
-            bar.set_postfix_str(summary, refresh=False)
-            bar.update()
+        summary = advance(bar, figures)
         if not self.is_logged(step, figures) or self._started is None:
             return
         (start_time, start_step), total = self._started, self._plan.settings.total_steps
         remaining = tqdm.format_interval((time.monotonic() - start_time) / (step - start_step) * max(0, total - step))
         terms = [f"{n[5:]} {x:.3f}" for n, x in figures.items() if n.startswith("loss/") and not math.isnan(x)]
         summary += f" ({', '.join(terms)})" * bool(terms)
-        log.info(
-            f"step {step}/{total} ({step / total:.0%}): {summary}, lr {figures['lr']:.2e}, "
-            f"{figures['tokens_per_second']:,.0f} tokens/s, {remaining} remaining"
-        )
+        summary += f", lr {figures['lr']:.2e}"
+        if "tokens_per_second" in figures:
+            summary += f", {figures['tokens_per_second']:,.0f} tokens/s"
+        log.info(f"step {step}/{total} ({step / total:.0%}): {summary}, {remaining} remaining")
         scores = [
             f"{n.removeprefix(VALIDATION)} {x:.4f}"
             for n, x in figures.items()

@@ -13,10 +13,11 @@ from tqdm import tqdm
 from anytune.agent import preflight
 from anytune.agent.background import Background
 from anytune.agent.bad_rows import Loaded
+from anytune.agent.checkpoints.baseline import Baseline
 from anytune.agent.checkpoints.delta import Delta
 from anytune.agent.checkpoints.lock import refuse_if_locked
 from anytune.agent.checkpoints.packing import pack
-from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint
+from anytune.agent.checkpoints.reading import Checkpoint
 from anytune.agent.checkpoints.resume_state import read_resume_state, resume_files
 from anytune.agent.checkpoints.writing import Snapshot
 from anytune.agent.ds_config import EngineSettings
@@ -27,17 +28,18 @@ from anytune.agent.inventory import take_inventory
 from anytune.agent.model_use import ModelUse
 from anytune.agent.optimization import OwnScheduler, plan_optimization
 from anytune.agent.optimizer_state import OptimizerState
-from anytune.agent.passes import Tally, evened
+from anytune.agent.passes import Tally, evened, forward_pass
 from anytune.agent.plan import RunPlan
 from anytune.agent.prediction import Predictor
-from anytune.agent.progress import Progress
+from anytune.agent.progress import Progress, advance
 from anytune.agent.randomness import seed_rank, undisturbed, write_random_state
 from anytune.agent.ranks import Ranks
-from anytune.agent.update import Stopwatch, run_update, skip_update
+from anytune.agent.update import Accumulation, Outcome, Stopwatch, run_update, skip_update
 from anytune.console import log, progress_bar
 from anytune.data.dataset import Update
 from anytune.data.sets import Entry
 from anytune.errors import AnytuneError
+from anytune.models.own import LOSS, OwnBatch
 from anytune.models.protocol import TunableModel
 from anytune.place import Place
 
@@ -69,6 +71,7 @@ class Training:
         """The checkpoint of this run that was resumed or saved last."""
         self._own_figures: dict[str, float] = {}
         self._hooks: dict[str, Hook] = {}
+        self._open: Accumulation | None = None
         self.using_model = ModelUse(model, self.ranks.device)
         lockstep = self.settings.zero_stage == 3 and self.ranks.data_size > 1
         self.predictor = Predictor(model, self.ranks, self.using_model, lockstep)
@@ -93,10 +96,14 @@ class Training:
         if options.activation_checkpointing:
             model.checkpoint_activations()
         parts = plan_optimization(model, options, self.settings, optimizer, scheduler)
-        replicated = [module for part in model.components() if part.replicated for module in part.modules]
-        self.engine = start_engine(model, replicated, self.settings, parts, mpu, options.ds_config_path)
-        self.delta = Delta(model, self.engine, self.ranks)
-        names = {entry.tensor: name for name, entry in take_inventory(model).items() if entry.tensor.requires_grad}
+        inventory, baseline = take_inventory(model), Baseline(model, options.keep_frozen)
+        # ZeRO-3 cannot partition weights that are packed into integers.
+        parameters = [entry for entry in inventory.values() if entry.is_parameter]
+        whole = {one.tensor for one in parameters if one.component.replicated or not one.tensor.is_floating_point()}
+        self.engine = start_engine(model.root, whole, self.settings, parts, mpu, options.ds_config_path)
+        self._forward = forward_pass(self.engine, model, self.ranks)
+        self.delta = Delta(model, self.engine, self.ranks, baseline)
+        names = {entry.tensor: name for name, entry in inventory.items() if entry.tensor.requires_grad}
         self._optimizer_state = OptimizerState(self.engine, self.ranks, names)
         if options.save_resume_state:
             self._optimizer_state.check_portable()
@@ -104,7 +111,7 @@ class Training:
     def _begin(self, idle: set[str] | None) -> None:
         model, options, data = self.model, self.options, self.plan.data
         if location := options.init_from:
-            self.delta.load(self.ranks.together(lambda: find_checkpoint(location)), options.init_strict, untouched=True)
+            self.delta.load_from(location, options.init_strict, untouched=True)
         idle = self.feed.prepare() if idle is None else idle
         if data:
             self.delta.idle = self.feed.judge_idle(idle)
@@ -133,24 +140,49 @@ class Training:
 
     def update(self, get_batch: Callable[[], Loaded]) -> dict[str, float]:
         """Returns its figures, which are the same on every rank."""
+        if self._open:
+            raise AnytuneError("an update from batches of your own is under way; finish it before you give rows")
+        watch = self._begin_update()
+        with watch.timing("data"):
+            loaded = self.ranks.together(get_batch)
+            is_lost = self.feed.settle(loaded)
+        with self.using_model(training=True):
+            if is_lost:
+                outcome = skip_update(self.engine, "all of its rows are bad")
+            else:
+                outcome = run_update(self.engine, self._forward, loaded.batch, self.settings, self.ranks, watch)
+        self.state.cursor = loaded.cursor or self.state.cursor
+        return self._end_update(outcome)
+
+    def accumulate(self, inputs: Any, bar: tqdm | None) -> dict[str, float]:
+        """One micro-batch from a user's own loop, and the update if that is then complete. Returns its figures."""
+        calls, ranks, tally = self.settings.calls_per_update, self.ranks, Tally()
+        if self._open is None:
+            counts = {LOSS: calls * ranks.data_size}
+            self._open = Accumulation(self.engine, self._forward, counts, ranks, self._begin_update())
+        number = len(self._open.added) + 1
+        batch = OwnBatch(inputs, [f"batch {number} of the step" + f" on rank {ranks.rank}" * (ranks.size > 1)])
+        with self.using_model(training=True):
+            tally.add(batch, self._open.add(batch, is_last=number == calls))
+            advance(bar, figures := tally.figures(ranks))
+            if number == calls:
+                update, self._open = self._open, None
+                self.report(self._end_update(update.finish(self.settings)), None)
+        return figures
+
+    def _begin_update(self) -> Stopwatch:
         state, groups = self.state, self.engine.optimizer.param_groups
         if state.step >= self.settings.total_steps and not any(group["lr"] for group in groups):
             raise AnytuneError(f"the schedule ended at step {state.step}, and the rate is 0; raise total_steps")
         if not (self._hooks or self.progress.has_started):
             self._start_own_loop()
         self.progress.start(state.step)
-        watch = Stopwatch(self.ranks.device)
-        with watch.timing("data"):
-            loaded = self.ranks.together(get_batch)
-            is_lost = self.feed.settle(loaded)
-        with self.using_model(training=True):
-            self.model.noise_seed = zlib.crc32(f"{self.options.seed} {state.step}".encode())
-            if is_lost:
-                outcome = skip_update(self.engine, "all of its rows are bad")
-            else:
-                outcome = run_update(self.engine, loaded.batch, self.settings, self.ranks, watch)
-        state.step, state.cursor = state.step + 1, loaded.cursor or state.cursor
-        self._own_figures = outcome.own_figures
+        self.model.noise_seed = zlib.crc32(f"{self.options.seed} {state.step}".encode())
+        return Stopwatch(self.ranks.device)
+
+    def _end_update(self, outcome: Outcome) -> dict[str, float]:
+        state, self._own_figures = self.state, outcome.own_figures
+        state.step += 1
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if outcome.fault else 0
         if outcome.fault:
             log.warning(f"step {state.step} is skipped: {outcome.fault}")
@@ -187,7 +219,7 @@ class Training:
                 batch = loaded.batch
                 parts = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)
                 for part in evened(parts, batch.emptied(), ranks):
-                    tally.add(part, self.engine(part))
+                    tally.add(part, self._forward(part))
                 bar.update(min(settings.batch_size, len(entries) - bar.n))
         return tally.figures(ranks)
 

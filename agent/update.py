@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from anytune.agent.ds_config import EngineSettings
 from anytune.agent.engine import dynamic_loss_scaler
 from anytune.agent.inventory import is_sharded
-from anytune.agent.passes import Tally, evened, total_counts
+from anytune.agent.passes import Forward, Tally, evened, total_counts
 from anytune.agent.randomness import undisturbed
 from anytune.agent.ranks import Ranks
 from anytune.errors import AnytuneError
@@ -51,47 +51,90 @@ class Outcome:
     """Why the update was skipped, with its rows. A loss scale that is finding its level is no fault."""
 
 
-def run_update(engine: Any, batch: Batch, settings: EngineSettings, ranks: Ranks, watch: Stopwatch) -> Outcome:
-    if engine in _UNFINISHED:
-        raise AnytuneError("an earlier update failed midway; save the model, and go on in a new agent with resume")
+class Accumulation:
+    """An update that is under way. Every rank adds as many micro-batches, and then finishes it."""
+
+    def __init__(
+        self, engine: Any, forward: Forward, counts: Mapping[str, float], ranks: Ranks, watch: Stopwatch
+    ) -> None:
+        """`counts` are those of the whole update."""
+        self._engine, self._forward, self._counts, self._ranks, self.watch = engine, forward, counts, ranks, watch
+        self._tally = Tally()
+        self.added: list[tuple[Batch, Tensor]] = []
+        """Each micro-batch, with its loss."""
+
+    def add(self, micro_batch: Batch, is_last: bool) -> StepOutput:
+        engine = self._engine
+        engine.set_gradient_accumulation_boundary(is_last)
+        with self._in_one_piece():
+            with self.watch.timing("forward"):
+                output = self._forward(micro_batch)
+                loss: Any = sum(total / max(self._counts[name], 1) for name, total in output.losses.items())
+            with self.watch.timing("backward"):
+                # DeepSpeed averages gradients over the ranks, and each rank's terms are already its share of the mean.
+                # It looks only at gradients, so `0 * loss` passes on to them a loss that is not finite.
+                engine.backward(loss * (self._ranks.data_size + 0 * loss.detach()), scale_wrt_gas=False)
+        self._tally.add(micro_batch, output)
+        self.added.append((micro_batch, loss.detach()))
+        return output
+
+    def finish(self, settings: EngineSettings) -> Outcome:
+        engine, ranks, watch = self._engine, self._ranks, self.watch
+        origins = [origin for part, _ in self.added for origin in part.origins]
+        scaler = dynamic_loss_scaler(engine)
+        can_scale_down = scaler is not None and scaler.cur_scale > scaler.min_scale
+        with self._in_one_piece():
+            figures = self._tally.figures(ranks) | _rates(engine)
+            with watch.timing("optimizer"):
+                figures["grad_norm"] = _step(engine, settings, ranks, figures["loss"])
+
+        fault = None
+        if math.isnan(figures["grad_norm"]) and not math.isfinite(figures["loss"]):
+            fault = f"the loss is not finite for {_named(self._culprits(), ranks)}"
+        elif math.isnan(figures["grad_norm"]) and not can_scale_down:
+            fault = f"the gradient is not finite for the batch of {_named(origins, ranks)}"
+
+        own: dict[str, float] = {"tokens": sum(part.tokens for part, _ in self.added)}
+        own |= {f"time/{phase}": seconds for phase, seconds in watch.seconds.items()}
+        means = dict(zip(own, ranks.table(list(own.values())).mean(dim=0).tolist(), strict=True))
+        if tokens := means.pop("tokens") * ranks.data_size:
+            figures["tokens_per_second"] = tokens / sum(means.values())
+        return Outcome(figures | means, {"rows": len(origins), **own}, fault)
+
+    @contextmanager
+    def _in_one_piece(self) -> Iterator[None]:
+        if self._engine in _UNFINISHED:
+            raise AnytuneError("an earlier update failed midway; save the model, and go on in a new agent with resume")
+        _UNFINISHED.add(self._engine)
+        yield
+        _UNFINISHED.remove(self._engine)
+
+    def _culprits(self) -> list[str]:
+        """Tries each row of the failed micro-batches alone. If none fails then, as with dropout, all are named."""
+        suspects = [part for part, loss in self.added if not loss.isfinite()]
+        singles = [single for suspect in suspects for single in suspect.split(1, suspect.tokens)]
+        found: list[str] = []
+        with torch.no_grad(), undisturbed(self._ranks.device):
+            # A model of the user's own may learn from any pass, as batch norm does.
+            for single in (
+                evened(singles, self.added[0][0].emptied(), self._ranks) if self._forward is self._engine else ()
+            ):
+                if not all(total.isfinite() for total in self._forward(single).losses.values()):
+                    found += single.origins
+        return found or [origin for suspect in suspects for origin in suspect.origins]
+
+
+def run_update(
+    engine: Any, forward: Forward, batch: Batch, settings: EngineSettings, ranks: Ranks, watch: Stopwatch
+) -> Outcome:
     counts = total_counts(batch.counts, ranks)
     if not any(counts.values()):
         raise AnytuneError("the batch holds nothing to learn from, on any rank")
     micro_batches = evened(batch.split(settings.micro_batch_size, settings.micro_batch_tokens), batch.emptied(), ranks)
-
-    _UNFINISHED.add(engine)
-    tally, losses = Tally(), []
-    for index, micro_batch in enumerate(micro_batches, 1):
-        engine.set_gradient_accumulation_boundary(index == len(micro_batches))
-        with watch.timing("forward"):
-            output: StepOutput = engine(micro_batch)
-            loss: Any = sum(total / max(counts[name], 1) for name, total in output.losses.items())
-        with watch.timing("backward"):
-            # DeepSpeed averages gradients over the ranks, and each rank's terms are already its share of the mean.
-            # It looks only at gradients, so `0 * loss` passes on to them a loss that is not finite.
-            engine.backward(loss * (ranks.data_size + 0 * loss.detach()), scale_wrt_gas=False)
-        tally.add(micro_batch, output)
-        losses.append(loss.detach())
-
-    figures = tally.figures(ranks) | _rates(engine)
-    scaler = dynamic_loss_scaler(engine)
-    can_scale_down = scaler is not None and scaler.cur_scale > scaler.min_scale
-    with watch.timing("optimizer"):
-        figures["grad_norm"] = _step(engine, settings, ranks, figures["loss"])
-    _UNFINISHED.remove(engine)
-
-    fault = None
-    if math.isnan(figures["grad_norm"]) and not math.isfinite(figures["loss"]):
-        suspects = [part for part, loss in zip(micro_batches, losses, strict=True) if not loss.isfinite()]
-        fault = f"the loss is not finite for {_named(_culprits(engine, suspects, batch.emptied(), ranks), ranks)}"
-    elif math.isnan(figures["grad_norm"]) and not can_scale_down:
-        fault = f"the gradient is not finite for the batch of {_named(list(batch.origins), ranks)}"
-
-    own = {"tokens": batch.tokens, **{f"time/{phase}": seconds for phase, seconds in watch.seconds.items()}}
-    means = dict(zip(own, ranks.table(list(own.values())).mean(dim=0).tolist(), strict=True))
-    tokens = means.pop("tokens") * ranks.data_size
-    figures |= {"tokens_per_second": tokens / sum(means.values()), **means}
-    return Outcome(figures, {"rows": len(batch.origins), **own}, fault)
+    update = Accumulation(engine, forward, counts, ranks, watch)
+    for number, micro_batch in enumerate(micro_batches, 1):
+        update.add(micro_batch, number == len(micro_batches))
+    return update.finish(settings)
 
 
 def skip_update(engine: Any, fault: str) -> Outcome:
@@ -134,17 +177,6 @@ def _gradient_norm(model: torch.nn.Module, ranks: Ranks) -> float:
     if ranks.shards == 1:
         return math.sqrt(square(True) + square(False))
     return math.sqrt(ranks.totals([square(True) * ranks.shards + square(False)])[0] / ranks.data_size)
-
-
-def _culprits(engine: Any, suspects: list[Batch], empty: Batch, ranks: Ranks) -> list[str]:
-    """Tries each row of the micro-batches alone. If none fails then, as with dropout, all of them are named."""
-    singles = [single for suspect in suspects for single in suspect.split(1, suspect.tokens)]
-    found: list[str] = []
-    with torch.no_grad(), undisturbed(ranks.device):
-        for single in evened(singles, empty, ranks):
-            if not all(total.isfinite() for total in engine(single).losses.values()):
-                found += single.origins
-    return found or [origin for suspect in suspects for origin in suspect.origins]
 
 
 def _named(origins: list[str], ranks: Ranks) -> str:

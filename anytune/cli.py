@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,7 @@ from typing import Any
 
 from anytune import __version__
 from anytune.agent.arguments import resolve_options
+from anytune.agent.checkpoints.reading import find_checkpoint
 from anytune.agent.stages import read_stages, unstarted
 from anytune.config import merge
 from anytune.errors import AnytuneError, plural, suggestion
@@ -20,10 +22,11 @@ from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
 
 _CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
-_RELOCATIONS = ("llm", "encoders", "decoders", "retrieval_encoder", "precision")
+_RELOCATIONS = ("model", "llm", "encoders", "decoders", "retrieval_encoder", "precision", "trust_remote_code")
+_OF_PREDICT = ("prompt", "system", "output", "help")
 _READING = (
     *("media_root", "columns", "ignore_columns", "stage", "pair_direction", "pair_prompts"),
-    *("skip_bad_rows", "max_row_bytes", "max_nesting"),
+    *("skip_bad_rows", "max_row_bytes", "max_nesting", "encoders"),
 )
 
 
@@ -35,9 +38,8 @@ def train(parser: Parser, arguments: Sequence[str]) -> None:
     with _with_other_ranks():
         stages = read_stages(values)
         options = None if stages else resolve_options(values)
-        if options and (
-            missing := [f"--{name}" for name in ("llm", "data", "save_path") if not getattr(options, name)]
-        ):
+        needed = ("model" if options and options.is_own_model else "llm", "data", "save_path")
+        if options and (missing := [f"--{name}" for name in needed if not getattr(options, name)]):
             parser.error(f"missing {', '.join(missing)}")
 
     from anytune.agent.launch import train_one, train_stages
@@ -61,26 +63,34 @@ def predict(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--prompt", metavar="TEXT", required=True, help="With a marker, such as <image>, for each file."
     )
-    for modality in MODALITIES:
+    # A sense that a plug-in adds has a flag too, which its marker in the prompt makes known.
+    marked = {name for word in arguments for name in re.findall(r"<([a-z][a-z0-9_]*)>", word)}
+    flagged = {word[2:].partition("=")[0] for word in arguments if word.startswith("--")}
+    senses = tuple(sorted((marked & flagged) - {*MODALITIES, *Sampling.model_fields, *_RELOCATIONS, *_OF_PREDICT}))
+    for modality in (*MODALITIES, *senses):
         parser.add_argument(f"--{modality}", metavar="FILE", action="append", help=f"Once for each <{modality}>.")
     parser.add_argument("--system", metavar="TEXT", help="A system message to put first.")
     parser.add_argument("--output", metavar="FOLDER", help="Where the reply's media are written. (default: .)")
     parser.add_options(Sampling)
     parser.add_options(TrainOptions, only=_RELOCATIONS)
     values = merge(parser.values(arguments))
-    sampling = Sampling(**_pick(values, Sampling.model_fields))
+    sampling = Sampling(**_pick(values, Sampling.model_fields)).model_dump(exclude_unset=True)
     turns = [("system", values.get("system")), ("user", values["prompt"])]
-    row = {f"{modality}s": values.get(modality) for modality in MODALITIES}
-    row["messages"] = [{"role": role, "content": text} for role, text in turns if text is not None]
+    media = {f"{modality}s": values[modality] for modality in (*MODALITIES, *senses) if modality in values}
+    row = {"messages": [{"role": role, "content": text} for role, text in turns if text is not None], **media}
 
     from anytune.data.formats.reader import parse_prompt
 
-    parse_prompt(row, "the prompt")  # before the wait for the model
+    parse_prompt(row, "the prompt", senses)  # before the wait for the model
 
     from anytune.agent.agent import DeepSpeedAgent
+    from anytune.models.protocol import TunableModel
 
     agent = DeepSpeedAgent.from_checkpoint(values["checkpoint"], **_pick(values, _RELOCATIONS))
-    for piece in agent.predict(row, stream=True, **sampling.model_dump()):
+    if not isinstance(agent.model, TunableModel):
+        print(agent.predict(row, **sampling))
+        return
+    for piece in agent.predict(row, stream=True, **sampling):
         if isinstance(piece, str):
             print(piece, end="", flush=True)
         else:
@@ -101,21 +111,44 @@ def census(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", nargs="?", help=_CHECKPOINT_HELP)
     parser.add_argument("--json", action="store_true", help="Print JSON and not a table.")
     parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
-    parser.add_options(TrainOptions, only={*Recipe.model_fields, "precision", "init_from", "cache_dir"})
+    parser.add_options(
+        TrainOptions, only={*Recipe.model_fields, "precision", "init_from", "cache_dir", "trust_remote_code"}
+    )
     values = merge(parser.values(arguments))
     checkpoint, as_json = values.pop("checkpoint", None), values.pop("json", False)
     if checkpoint and (extra := [name for name in values if name not in _RELOCATIONS]):
         parser.error(f"a checkpoint has its own model options, so --{extra[0]} cannot be given with one")
-    if not checkpoint and not resolve_options(values).llm:
+    if not checkpoint and not ((options := resolve_options(values)).llm or options.is_own_model):
         parser.error("give a checkpoint or --llm")
 
     from anytune.agent.agent import DeepSpeedAgent
     from anytune.agent.census import take_census
     from anytune.agent.factory import build_model
 
-    model = DeepSpeedAgent.from_checkpoint(checkpoint, **values).model if checkpoint else build_model(values)
+    model = DeepSpeedAgent.from_checkpoint(checkpoint, **values)._model if checkpoint else build_model(values)
     result = take_census(model)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def export(parser: Parser, arguments: Sequence[str]) -> None:
+    """Write a checkpoint as a PEFT adapter, merged weights, one component, or a folder that needs nothing else."""
+    parser.usage = "%(prog)s CKPT --output FOLDER (--format X | --component NAME) [options]"
+    parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT_HELP)
+    parser.add_argument("--output", metavar="FOLDER", required=True, help="A new or empty folder.")
+    parser.add_argument("--format", choices=("adapter", "merged", "standalone"), help="What to write.")
+    parser.add_argument("--component", metavar="NAME", help="Write the weights of this row of the census.")
+    parser.add_options(TrainOptions, only=_RELOCATIONS)
+    values = merge(parser.values(arguments))
+    if ("format" in values) == ("component" in values):
+        parser.error("give either --format or --component")
+    if "://" in values["output"]:
+        parser.error("--output should be a local folder")
+    checkpoint, output = find_checkpoint(values["checkpoint"]), Path(values["output"]).expanduser().absolute()
+
+    from anytune.agent import export
+
+    export.export(checkpoint, output, values.get("format", ""), values.get("component"), _pick(values, _RELOCATIONS))
+    print(output)
 
 
 def check(parser: Parser, arguments: Sequence[str]) -> None:
@@ -159,7 +192,7 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
         if isinstance(entry, Problem):
             problems.append(entry)
         else:
-            _print(json.dumps(to_row(entry), ensure_ascii=False))
+            _print(json.dumps(to_row(entry, options.own_senses), ensure_ascii=False))
     check_columns(sets)
     for line in unused_columns(sets):
         print(line, file=sys.stderr)
@@ -177,7 +210,7 @@ def _print(text: str) -> None:
 
 
 _COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
-    command.__name__: command for command in (train, predict, check, convert, census)
+    command.__name__: command for command in (train, predict, check, convert, census, export)
 }
 
 

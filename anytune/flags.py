@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from anytune.errors import AnytuneError, suggestion
-from anytune.option_types import Bare, Options
+from anytune.option_types import Bare, Options, Usual
 from anytune.textfile import parse_json
 
 
@@ -42,6 +42,7 @@ class Parser(argparse.ArgumentParser):
                 text += f" Give each as --{name}.NAME X, or all as one JSON object."
                 self.add_argument(f"--{name}", metavar="JSON", type=_json_object, help=text)
             elif get_origin(field.annotation) is dict:
+                self.open_ended += [f"--{name}"] * isinstance(options.members(name), Usual)
                 flags = [f"--{name}.{member}" for member in options.members(name)]
                 for flag in flags:
                     self.add_argument(flag, metavar="X", help=text if flag == flags[0] else f"As {flags[0]}.")

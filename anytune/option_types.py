@@ -12,10 +12,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from anytune.errors import AnytuneError, listing, suggestion
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+IN_A_FILE = re.compile(r"(.+\.py)(:\w+)")
 
 
 class Bare(str):
     """Text that was typed without quotes. Where no option's type says what it is, its looks decide."""
+
+
+class Usual(tuple[str, ...]):
+    """Marks the type of a key: it is one of these, or a name of the user's own."""
 
 
 class Rows:
@@ -69,8 +74,13 @@ def as_list(value: Any) -> Any:
 
 def _anchored(source: str) -> str:
     # A checkpoint records its base models, and must find them again from any working directory.
-    path = Path(source).expanduser()
-    return str(path.absolute()) if path.exists() else source
+    file, member = match.groups() if (match := IN_A_FILE.fullmatch(source)) else (source, "")
+    path = Path(file).expanduser()
+    return f"{path.absolute()}{member}" if path.exists() else source
+
+
+def _anchored_code(reference: str) -> str:
+    return _anchored(reference) if IN_A_FILE.fullmatch(reference) else reference
 
 
 def shaped(pattern: str, demand: str) -> AfterValidator:
@@ -91,6 +101,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Location = Annotated[Path, BeforeValidator(local), AfterValidator(Path.expanduser)]
 Source = Annotated[Text, AfterValidator(_anchored)]
+Choice = Annotated[Text, AfterValidator(_anchored_code)]
+Names = Annotated[list[Text], BeforeValidator(as_list)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_typed)]
 
 
@@ -108,8 +120,9 @@ class Options(BaseModel):
 
     @classmethod
     def members(cls, name: str) -> tuple[str, ...]:
-        """The keys that an option with several values takes, or none where it takes any."""
-        return get_args(get_args(cls.model_fields[name].annotation)[0])
+        """The keys of an option with several values that are known beforehand."""
+        keys = get_args(get_args(cls.model_fields[name].annotation)[0])
+        return next((usual for usual in keys if isinstance(usual, Usual)), keys)
 
     @classmethod
     def _describe(cls, problem: Mapping[str, Any]) -> str:

@@ -7,28 +7,37 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from anytune.errors import AnytuneError
+from anytune.errors import AnytuneError, suggestion
 from anytune.option_types import (
     Amount,
+    Choice,
     Count,
     Fraction,
     Integer,
     Keywords,
     Location,
+    Names,
     Options,
     Positive,
     Rows,
     Source,
     Text,
+    Usual,
     Whole,
     as_list,
     local,
     shaped,
 )
+from anytune.plugins import installed, is_plugin
 
-Modality = Literal["image", "audio", "video"]
+Modality = str
+"""One of MODALITIES, or the name of a sense that an encoder of the user's own adds."""
+BuiltIn = Literal["image", "audio", "video"]
 Precision = Literal["fp32", "bf16", "fp16"]
-MODALITIES: tuple[Modality, ...] = get_args(Modality)
+MODALITIES: tuple[Modality, ...] = get_args(BuiltIn)
+Sense = Annotated[str, Usual(MODALITIES), shaped(r"[a-z][a-z0-9_]*", "should be a name in small letters")]
+COMPOSED, NATIVE = "composed", "hf"
+_CHOICES = {"model": (COMPOSED, NATIVE), "projector": ("mlp", "linear")}
 Column = Literal["messages", "prompt", "input", "answer", "system", "image", "audio", "video"]
 MAX_PIXELS, MAX_SECONDS, MAX_ROW_BYTES, MAX_NESTING = 250_000_000, 6 * 3600.0, 2**28, 64
 
@@ -42,10 +51,11 @@ class Stage:
 
 
 STAGES = {
-    1: Stage(frozenset({"projector"}), 1e-3),
+    1: Stage(frozenset({"projector", "connector"}), 1e-3),
     2: Stage(frozenset({"signal", "head"}), 1e-3),
     3: Stage(frozenset({"projector", "signal", "head", "lora"}), 2e-4),
 }
+_PUBLISHED, _LR_OF_PUBLISHED = frozenset({"lm", "encoder"}), 2e-5
 
 
 def _known_stage(stage: int) -> int:
@@ -101,21 +111,35 @@ Suffix = Annotated[str, shaped(rf"(?!\d){_AFFIX}", "should be part of a plain fo
 class Recipe(Options):
     """What a checkpoint stores to rebuild its model."""
 
+    model: Choice | None = None
+    """composed, hf for a model with senses of its own, or your own as file.py:Class. By default llm decides."""
+    model_args: Keywords = {}
+    """An argument of your own model's class."""
+    loss_key: Text = "loss"
+    """Where the loss is in a mapping that your own model returns."""
     llm: Source | None = None
-    """The causal language model: a hub name or a folder."""
-    encoders: dict[Modality, Source] = {}
-    """The encoder: a hub name or a folder. Video takes an image encoder."""
-    decoders: dict[Modality, Source] = {}
-    """The decoder: a diffusers pipeline's hub name or folder, or a .jsonl library of captioned files."""
+    """The causal language model, which may have senses of its own: a hub name or a folder."""
+    processor_args: Keywords = {}
+    """An argument of the processor of an hf model."""
+    quantize: Literal["nf4", "fp4"] | None = None
+    """Hold the LM's linear layers in 4 bits, for QLoRA."""
+    encoders: dict[Sense, Source] = {}
+    """The encoder: a hub name, a folder or file.py:Class. Video takes an image encoder."""
+    decoders: dict[BuiltIn, Source] = {}
+    """The decoder: a diffusers pipeline's hub name or folder, a .jsonl library of captioned files, or file.py:Class."""
     stage: Annotated[Whole, AfterValidator(_known_stage)] = 3
     """What trains: 1 is the projectors, 2 the signal tokens and output heads, 3 all of those and LoRA."""
-    projector: Literal["mlp", "linear"] = "mlp"
-    """What maps an encoder's features to the LM's embeddings."""
-    tokens: dict[Modality, Count] = {}
+    trainable: Names = []
+    """What trains in place of the stage's choice: components, such as encoder.image, or kinds, such as lm and lora."""
+    keep_frozen: Names = []
+    """Frozen components or modules that checkpoints should hold too."""
+    projector: Choice = "mlp"
+    """What maps an encoder's features to the LM's embeddings: mlp, linear or file.py:Class."""
+    tokens: dict[Sense, Count] = {}
     """How many tokens an item becomes. By default all of an image's or a clip's positions are kept."""
-    stack: dict[Modality, Count] = {}
+    stack: dict[Sense, Count] = {}
     """How many neighbouring positions are joined into one token; 4 by default."""
-    layer: dict[Modality, Integer] = {}
+    layer: dict[BuiltIn, Integer] = {}
     """The encoder layer whose output is used, from 1, or from the end if negative. By default, the final output."""
     image_size: Count | None = None
     """Resize whole images and video frames to this many pixels square. By default the encoder's processor decides."""
@@ -123,7 +147,7 @@ class Recipe(Options):
     """How many frames are taken from a video, evenly spaced in time."""
     whisper_window: Literal["full", "clip"] = "full"
     """Run Whisper on 30 s of padded input, as it was trained, or on the clip's own length, which is faster."""
-    signal_tokens: dict[Modality, Count] = {}
+    signal_tokens: dict[BuiltIn, Count] = {}
     """How many tokens the LM writes for an item; 4 by default."""
     output_head: Literal["linear", "transformer"] = "transformer"
     """What maps the signal tokens' hidden states to a decoder's conditioning."""
@@ -137,8 +161,12 @@ class Recipe(Options):
     """LoRA's output is scaled by lora_alpha / lora_r."""
     lora_dropout: Fraction = 0.0
     """Dropout on LoRA's input."""
-    lora_targets: Annotated[list[Text], BeforeValidator(as_list)] = []
-    """Names of the LM's layers that get LoRA. By default, its attention projections."""
+    lora_targets: Names = []
+    """Names of the LM's layers that get LoRA, or all-linear. By default, its attention projections."""
+    lora_rslora: bool = False
+    """Scale by lora_alpha / sqrt(lora_r), as rsLoRA does."""
+    lora_dora: bool = False
+    """Also train the magnitude of each output, as DoRA does."""
     parse_control_tokens: bool = False
     """Read control tokens typed inside a message, such as <|im_end|>, as those tokens and not as text."""
     max_pixels: Count = MAX_PIXELS
@@ -146,10 +174,46 @@ class Recipe(Options):
     max_seconds: Positive = MAX_SECONDS
     """Refuse audio or video that lasts longer than this."""
 
+    def model_post_init(self, _context: Any) -> None:
+        for option, choices in _CHOICES.items():
+            if (name := getattr(self, option)) not in (None, *choices) and not is_plugin(name, option):
+                hint = suggestion(name, [*choices, *installed(option)])
+                raise AnytuneError(f"{option} should be {', '.join(choices)} or file.py:Class (got {name!r}){hint}")
+        for sense in self.own_senses:
+            if not is_plugin(self.encoders[sense], "encoder"):
+                hint = suggestion(f"encoders.{sense}", [f"encoders.{modality}" for modality in MODALITIES])
+                hint = hint if suggestion(sense, MODALITIES) else "; a new sense needs an encoder as file.py:Class"
+                raise AnytuneError(f"unknown option encoders.{sense}{hint}")
+
+    @property
+    def own_senses(self) -> tuple[Modality, ...]:
+        return tuple(sorted(self.encoders.keys() - set(MODALITIES)))
+
+    @property
+    def is_own_model(self) -> bool:
+        return self.model not in (None, *_CHOICES["model"])
+
+    @property
+    def plugins(self) -> set[str]:
+        """All the code that building this model runs."""
+        chosen = {name for option, choices in _CHOICES.items() if (name := getattr(self, option)) not in choices}
+        parts = {"encoder": self.encoders.values(), "decoder": self.decoders.values()}
+        return chosen - {None} | {name for kind, names in parts.items() for name in names if is_plugin(name, kind)}
+
+    @property
+    def trained_kinds(self) -> frozenset[str]:
+        return frozenset(name.partition(".")[0] for name in self.trainable) or STAGES[self.stage].trains
+
+    @property
+    def usual_lr(self) -> float:
+        return _LR_OF_PUBLISHED if self.trained_kinds & _PUBLISHED else STAGES[self.stage].lr
+
 
 class TrainOptions(Recipe):
     """The options of `anytune train`. Those left at None come from the DeepSpeed JSON, or else from a default."""
 
+    trust_remote_code: bool = False
+    """Run the code that a hub model comes with, and the plug-ins that a checkpoint names."""
     data: Annotated[list[DataSet], BeforeValidator(_data_sets)] = []
     """Data sets: each a file, a folder, a pattern in quotes, or the hub's owner/name[:split]."""
     val_data: Annotated[list[DataSet], BeforeValidator(_data_sets)] = []
@@ -158,7 +222,7 @@ class TrainOptions(Recipe):
     """Each data set's share of the samples. By default every row counts alike."""
     columns: dict[Column, Text] = {}
     """The column that holds this, where its name does not say."""
-    ignore_columns: Annotated[list[Text], BeforeValidator(as_list)] = []
+    ignore_columns: Names = []
     """Columns to read as if they were not there."""
     skip_bad_rows: bool = False
     """Train without bad rows, and list them in LOG_PATH/bad_rows.jsonl. By default one stops the run."""
@@ -193,7 +257,7 @@ class TrainOptions(Recipe):
     micro_batch_tokens: Count | None = None
     """The most tokens in one forward pass on one rank; 4096 on a GPU and 1024 on a CPU by default."""
     lr: Positive | None = None
-    """The peak learning rate; 1e-3 in stages 1 and 2, and 2e-4 in stage 3 by default."""
+    """The peak learning rate: 1e-3 in stages 1 and 2, 2e-4 in stage 3, and 2e-5 where lm or an encoder trains."""
     component_lr: dict[str, Positive] = {}
     """The peak learning rate of one component, such as projector.image, or of a kind, such as projector."""
     optimizer: Text | None = None
@@ -239,7 +303,7 @@ class TrainOptions(Recipe):
     hooks: Annotated[list[Annotated[Keywords, BeforeValidator(_hook_entry)]], BeforeValidator(as_list)] = []
     """Hooks of your own, as file.py:Class or module:Class."""
     init_from: Text | None = None
-    """Start from this checkpoint's weights. Model options that are not given are taken from it."""
+    """Start from the weights of this checkpoint or .pt file. Model options that are not given are taken from it."""
     init_strict: bool = True
     """With false, load whatever fits from init_from and only warn about the rest."""
     resume: Text | None = None
@@ -279,6 +343,12 @@ class TrainOptions(Recipe):
     local_rank: int | None = None
     """Passed by launchers, and ignored."""
 
+    def recipe(self, model: str) -> Recipe:
+        """`model` is the kind that was built, unless the options name one."""
+        values = self.model_dump(include=set(Recipe.model_fields))
+        values["model"] = self.model or model
+        return Recipe(**values)
+
 
 class Sampling(Options):
     """How a reply is drawn."""
@@ -293,9 +363,9 @@ class Sampling(Options):
     """Sample among this many of the likeliest tokens; 0 is all of them."""
     seed: Annotated[Whole, Field(lt=2**32)] | None = None
     """Makes sampling and decoding repeatable."""
-    force: Annotated[list[Modality], BeforeValidator(as_list)] = []
+    force: Annotated[list[BuiltIn], BeforeValidator(as_list)] = []
     """Modalities of which the reply must hold an item."""
-    forbid: Annotated[list[Modality], BeforeValidator(as_list)] = []
+    forbid: Annotated[list[BuiltIn], BeforeValidator(as_list)] = []
     """Modalities of which it must hold none."""
     steps: Count | None = None
     """A pipeline's denoising steps. This and the next four default to the pipeline's own."""

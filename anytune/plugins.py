@@ -1,16 +1,45 @@
-"""Users' own classes, named in options as file.py:Class or module:Class."""
+"""Users' own classes, named in options as file.py:Class, as module:Class, or by an entry point."""
 
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import zlib
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from anytune.errors import AnytuneError, first_line, suggestion
+
+
+def is_plugin(name: str, kind: str) -> bool:
+    """Whether `name` is code, and not a folder or a name on the hub. `kind` is model, encoder, projector or decoder."""
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d]\w*", name)) or ("/" not in name and name in installed(kind))
+
+
+@cache
+def installed(kind: str) -> dict[str, str]:
+    """What packages offer in the group of entry points anytune.KINDs."""
+    from importlib.metadata import entry_points
+
+    return {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=f"anytune.{kind}s")}
+
+
+def load_plugin(name: str, kind: str, option: str, *methods: str) -> Any:
+    """A class that has all of `methods`."""
+    found = load_class(name if ":" in name else installed(kind)[name], option)
+    if lacking := [method for method in methods if not callable(getattr(found, method, None))]:
+        raise AnytuneError(f"{option}: {name} has no method {lacking[0]}; it needs {', '.join(methods)}")
+    return found
+
+
+def code_digest(plugin: Any) -> int:
+    """Of the file that holds a class."""
+    file = getattr(sys.modules[plugin.__module__], "__file__", None)
+    return zlib.crc32(Path(file).read_bytes()) if file else 0
 
 
 def load_class(reference: str, option: str) -> Any:

@@ -182,6 +182,8 @@ def _download(url: Url) -> bytes:
 @contextmanager
 def reading(source: File | str | os.PathLike[str], what: str) -> Iterator[BinaryIO]:
     """Whatever goes wrong while it is decoded becomes an error that names the file."""
+    if isinstance(source, str) and _DATA_URI.match(source):  # as a canonical row has media that is in no file
+        source = locate(source, Path())
     file = Local(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
     try:
         with open_file(file) as stream:

@@ -12,6 +12,7 @@ from anytune.data.items import ItemReader, modality_of_item
 from anytune.data.markers import Slot, join_markers
 from anytune.data.problems import BadRow, Kind
 from anytune.data.sample import Media, Message, Output, Sample, Source
+from anytune.data.senses import Senses, with_own_slots
 from anytune.data.turns import Turn, read_tools, read_turns
 from anytune.data.values import as_items
 from anytune.errors import AnytuneError, plural
@@ -20,11 +21,16 @@ from anytune.options import MODALITIES, Modality
 _KEYS = [(modality, f"{modality}s") for modality in MODALITIES]
 
 
-def to_sample(row: Mapping[str, Any], origin: str, items: ItemReader, max_nesting: int, is_prompt: bool) -> Sample:
+def to_sample(
+    row: Mapping[str, Any], origin: str, items: ItemReader, max_nesting: int, is_prompt: bool, senses: Senses = ()
+) -> Sample:
     """A row of data must hold an answer, and a prompt must wait for one."""
     turns = read_turns(row.get("messages"), max_nesting)
     _check_roles(turns, is_prompt)
     slots: dict[Modality, list[bool]] = {modality: [] for modality, key in _KEYS if key in row}
+    if senses:
+        turns = [with_own_slots(turn, senses) for turn in turns]
+        slots |= {sense: [] for sense in senses}
     for role, parts, _, _ in turns:
         for part in parts:
             if type(part) is Slot and part.item is None:
@@ -82,10 +88,10 @@ def _is_still(item: Any) -> bool:
     return is_one and modality_of_item(item) == "image" and not str(item).lower().endswith(".gif")
 
 
-def to_row(sample: Sample) -> dict[str, Any]:
+def to_row(sample: Sample, senses: Senses = ()) -> dict[str, Any]:
     """Paths become absolute, and media that has none becomes a data URI."""
     messages = [
-        {"role": message.role, "content": join_markers(message.parts), **(message.extras or {})}
+        {"role": message.role, "content": join_markers(message.parts, MODALITIES + senses), **(message.extras or {})}
         | ({} if message.trains else {"loss": False})
         for message in sample.messages
     ]

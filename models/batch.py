@@ -6,6 +6,7 @@ from typing import Self
 from PIL.Image import Image
 from torch import Tensor
 
+from anytune.models.cache import FeatureCache
 from anytune.models.encoders.base import RawInput
 from anytune.options import Modality
 
@@ -24,6 +25,9 @@ class MediaSpan:
     @property
     def tokens(self) -> int:
         return self.content.tokens if isinstance(self.content, RawInput) else len(self.content)
+
+    def store(self, features: Tensor, cache: FeatureCache) -> None:
+        cache.put(self.key, features)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Putting a model together from its options."""
 
-import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,16 @@ import torch
 
 from anytune.console import log
 from anytune.errors import AnytuneError
-from anytune.models.cache import Budget, FeatureCache, default_cache_dir
+from anytune.models.base_lm import (
+    Setting,
+    filler_id,
+    lm_component,
+    lora_component,
+    max_length,
+    open_lm,
+    warn_of_idle_options,
+)
+from anytune.models.cache import FEATURES_VERSION, Budget, FeatureCache, default_cache_dir
 from anytune.models.chat import ChatFormat
 from anytune.models.composed import ComposedModel
 from anytune.models.decoders.base import Decoder, Site
@@ -19,22 +26,24 @@ from anytune.models.decoders.loading import open_decoders
 from anytune.models.decoders.pipeline import Pipeline
 from anytune.models.encoders.base import Encoder, Reader
 from anytune.models.encoders.loading import load_encoders
-from anytune.models.fingerprint import digest, tokenizer_fingerprint, weights_fingerprint
+from anytune.models.fingerprint import digest, weights_fingerprint
 from anytune.models.heads import OutputHead
-from anytune.models.lora import add_lora
+from anytune.models.lora import linears_that_text_passes
+from anytune.models.native.build import assemble_native, open_processor
+from anytune.models.native.loading import native_class
 from anytune.models.outlets import Outlet
-from anytune.models.pretrained import load_lm, load_skeleton, load_tokenizer, quiet_transformers
+from anytune.models.partitioned import runnable
+from anytune.models.pretrained import load_skeleton, load_tokenizer, quiet_transformers, trusting
 from anytune.models.preview import Preview, StandInReader
-from anytune.models.probe import context_length, probe
+from anytune.models.probe import probe
 from anytune.models.processor import Processor
 from anytune.models.projector import Projector
 from anytune.models.protocol import Component, TunableModel
+from anytune.models.seeding import seeded
 from anytune.models.signals import DEFAULT_SIGNAL_TOKENS, SignalIds, SignalTokens
 from anytune.models.targets import TargetReader
-from anytune.options import MODALITIES, STAGES, Modality, Recipe, TrainOptions
-
-_DEFAULT_MAX_LENGTH = 2048
-_FEATURES_VERSION = 1  # raise it when decoding or pooling changes, to retire old caches
+from anytune.models.trainable import set_trainable
+from anytune.options import COMPOSED, MODALITIES, Modality, Recipe, TrainOptions
 
 
 def assemble(
@@ -43,60 +52,53 @@ def assemble(
     dtype: torch.dtype,
     tokenizer_folder: Path | None,
     known: Mapping[str, Mapping[str, Any]],
+    partition: dict[str, Any] | None,
 ) -> TunableModel:
     """The model, with the components of its stage set to train. `known` holds a checkpoint's identities."""
-    assert options.llm is not None
-    recipe = Recipe(**options.model_dump(include=set(Recipe.model_fields)))
-    site = _site(options, device, dtype)
-    cache_dir = site.cache_dir
+    setting = Setting(_site(options, device, dtype), partition)
+    with trusting(options.trust_remote_code):
+        if kind := native_class(options):
+            return assemble_native(options, kind, setting)
+        return _compose(options, setting, str(tokenizer_folder or options.llm), known)
 
+
+def _compose(
+    options: TrainOptions, setting: Setting, tokenizer: str, known: Mapping[str, Mapping[str, Any]]
+) -> ComposedModel:
+    recipe, site = options.recipe(COMPOSED), setting.site
     decoders = open_decoders(recipe, site, known)
-    lm = load_lm(options.llm, dtype).to(device)
-    chat = ChatFormat(load_tokenizer(str(tokenizer_folder or options.llm)), recipe.parse_control_tokens)
-    filler_id = _filler_id(lm, chat.tokenizer)
-    abilities = probe(lm, filler_id)
-    if abilities.pack_limit is None:
-        log.info(f"{type(lm).__name__} does not keep packed samples apart, so batches are padded")
-    identity = {
-        "base weights": weights_fingerprint(options.llm, cache_dir),
-        "tokenizer": tokenizer_fingerprint(chat.tokenizer),
-        "chat template": digest(chat.tokenizer.chat_template),
-    }
-    components = [Component("lm", "lm", [lm], options.llm, identity)]
-    width = lm.get_input_embeddings().embedding_dim
+    lm = open_lm(options, setting)
+    chat = ChatFormat(load_tokenizer(tokenizer), recipe.parse_control_tokens)
+    filler = filler_id(lm, chat.tokenizer)
+    components = [lm_component(lm, recipe, chat.tokenizer, setting)]
 
     lengths = _signal_lengths(decoders, recipe)
     signal_ids = SignalIds.after(lm, lengths)
     signals, outlets = {}, {}
-    for modality, decoder in decoders.items():
-        with _seeded(options.seed, f"signal.{modality}"):
-            signals[modality] = SignalTokens(lm, lengths[modality]).to(device, dtype)
-        with _seeded(options.seed, f"head.{modality}"):
-            outlets[modality] = _outlet(lm, decoder, lengths[modality], options)
+    with runnable(lm):
+        abilities, linears = probe(lm, filler), linears_that_text_passes(lm) if recipe.lora_r else {}
+        for modality, decoder in decoders.items():
+            with seeded(options.seed, f"signal.{modality}"):
+                signals[modality] = SignalTokens(lm, lengths[modality]).to(site.device, site.dtype)
+            with seeded(options.seed, f"head.{modality}"):
+                outlets[modality] = _outlet(lm, decoder, lengths[modality], options)
+    if abilities.pack_limit is None:
+        log.info(f"{type(lm).__name__} does not keep packed samples apart, so batches are padded")
     if options.denoise_weight and decoders and not any(outlet.denoiser for outlet in outlets.values()):
         raise AnytuneError("denoise_weight needs a diffusers pipeline as decoders.image")
-
     if recipe.lora_r:
-        with _seeded(options.seed, "lora"):
-            adapters = add_lora(lm, recipe)
-        settings = recipe.model_dump(include={"lora_r", "lora_alpha"})
-        components.append(Component("lora", "lora", adapters, identity=settings, starts_neutral=True))
+        components.append(lora_component(lm, options, linears, setting))
 
-    encoders = load_encoders(recipe, device, dtype)
-    _warn_of_idle_options(recipe, encoders)
-    projectors, caches = {}, {}
+    encoders = load_encoders(recipe, site.device, site.dtype)
+    warn_of_idle_options(recipe, {name for encoder in encoders.values() for name in encoder.settings})
+    projectors, senses = {}, {}
     for modality, encoder in encoders.items():
-        source, name = recipe.encoders[modality], f"projector.{modality}"
-        identity = {"base weights": weights_fingerprint(source, cache_dir), **encoder.settings}
-        with _seeded(options.seed, name):
-            projectors[modality] = Projector(recipe.projector, encoder.width, width).to(device)
-        projectors[modality].layers.to(dtype)
-        if options.cache_features:
-            caches[modality] = FeatureCache(cache_dir / "features" / _cache_name(encoder, identity, dtype), site.budget)
-        components += [
-            Component(f"encoder.{modality}", "encoder", [encoder], source, identity, replicated=True),
-            Component(name, "projector", [projectors[modality]], identity={"projector": recipe.projector}),
-        ]
+        with seeded(options.seed, name := f"projector.{modality}"):
+            projector = Projector(recipe.projector, encoder.width, lm.get_input_embeddings().embedding_dim)
+        projectors[modality], senses[modality] = projector, _encoder_component(modality, encoder, recipe, site)
+        projector.to(site.device).layers.to(site.dtype)
+        identity = {"projector": recipe.projector.rpartition(":")[2]}  # a plug-in's file may move
+        components += [senses[modality], Component(name, "projector", [projector], identity=identity)]
 
     for modality, outlet in outlets.items():
         settings = recipe.model_dump(include={"output_head", "head_layers"})
@@ -106,30 +108,41 @@ def assemble(
             Component(f"decoder.{modality}", "decoder", [], outlet.decoder.source, outlet.decoder.identity),
         ]
 
+    components = set_trainable(components, recipe)
+    caches = {
+        modality: FeatureCache(site.cache_dir / "features" / _cache_name(encoder, senses[modality], site), site.budget)
+        for modality, encoder in encoders.items()
+        if options.cache_features and not encoder.trains
+    }
     readers = {modality: encoder.reader for modality, encoder in encoders.items()}
-    limits = _max_length(options, lm), abilities.pack_limit
-    processor = Processor(chat, readers, caches, *limits, filler_id, signal_ids, _target_readers(decoders, options))
-    model = ComposedModel(lm, encoders, projectors, signals, outlets, processor, abilities, recipe, components)
-    model.requires_grad_(False)
-    for component in components:
-        for module in component.modules if component.kind in STAGES[recipe.stage].trains else ():
-            module.requires_grad_(True)
-    return model.eval()
+    limits = max_length(options, lm), abilities.pack_limit
+    processor = Processor(chat, readers, caches, *limits, filler, signal_ids, _target_readers(decoders, options))
+    return ComposedModel(lm, encoders, projectors, signals, outlets, processor, abilities, recipe, components).eval()
+
+
+def _encoder_component(modality: Modality, encoder: Encoder, recipe: Recipe, site: Site) -> Component:
+    is_code = (source := recipe.encoders[modality]) in recipe.plugins
+    identity = ({} if is_code else {"base weights": weights_fingerprint(source, site.cache_dir)}) | encoder.settings
+    return Component(f"encoder.{modality}", "encoder", [encoder], source, identity, replicated=True, is_code=is_code)
 
 
 def assemble_preview(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> Preview:
-    assert options.llm is not None
-    decoders = open_decoders(options, _site(options, device, dtype), {})
-    lm = load_skeleton(options.llm)
-    chat = ChatFormat(load_tokenizer(options.llm), options.parse_control_tokens)
-    readers: dict[Modality, Reader] = {modality: StandInReader(modality, options) for modality in MODALITIES}
-    readers |= {modality: encoder.reader for modality, encoder in load_encoders(options, device, dtype).items()}
+    with trusting(options.trust_remote_code):
+        if kind := native_class(options):
+            return Preview(open_processor(options, load_skeleton(str(options.llm), kind)))
+        decoders = open_decoders(options, _site(options, device, dtype), {})
+        lm = load_skeleton(str(options.llm))
+        chat = ChatFormat(load_tokenizer(str(options.llm)), options.parse_control_tokens)
+        readers: dict[Modality, Reader] = {modality: StandInReader(modality, options) for modality in MODALITIES}
+        readers |= {modality: encoder.reader for modality, encoder in load_encoders(options, device, dtype).items()}
     signal_ids, targets = SignalIds.after(lm, _signal_lengths(decoders, options)), _target_readers(decoders, options)
-    return Preview(Processor(chat, readers, {}, _max_length(options, lm), None, 0, signal_ids, targets))
+    return Preview(Processor(chat, readers, {}, max_length(options, lm), None, 0, signal_ids, targets))
 
 
 def _signal_lengths(decoders: Mapping[Modality, Decoder], recipe: Recipe) -> dict[Modality, int]:
-    return {modality: recipe.signal_tokens.get(modality, DEFAULT_SIGNAL_TOKENS) for modality in decoders}
+    return dict.fromkeys(decoders, DEFAULT_SIGNAL_TOKENS) | {
+        m: n for m, n in recipe.signal_tokens.items() if m in decoders
+    }
 
 
 def _target_readers(decoders: Mapping[Modality, Decoder], options: TrainOptions) -> dict[Modality, TargetReader]:
@@ -149,7 +162,7 @@ def check_decoders(options: TrainOptions, device: torch.device, dtype: torch.dty
 
 def _site(options: TrainOptions, device: torch.device, dtype: torch.dtype) -> Site:
     budget = Budget(options.cache_dir or default_cache_dir(), options.cache_gb * 1e9)
-    return Site(device, dtype, budget, options.cache_features)
+    return Site(device, dtype, budget, options.cache_features, options.trust_remote_code)
 
 
 def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Outlet:
@@ -166,37 +179,7 @@ def _outlet(lm: Any, decoder: Decoder, tokens: int, options: TrainOptions) -> Ou
     return Outlet(decoder.modality, tokens, head, decoder, options.head_layers, *weights, denoiser)
 
 
-@contextmanager
-def _seeded(seed: int, component: str) -> Iterator[None]:
-    """A component's first weights depend on the seed and its name, not on what else the model has."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(zlib.crc32(f"{seed} {component}".encode()))
-        yield
-
-
-def _warn_of_idle_options(recipe: Recipe, encoders: dict[Modality, Encoder]) -> None:
-    given = recipe.model_dump(exclude_defaults=True)
-    names = [f"{group}.{modality}" for group in ("tokens", "stack", "layer") for modality in given.get(group, ())]
-    names += [name for name in ("image_size", "video_frames", "whisper_window") if name in given]
-    if idle := [name for name in names if not any(name in encoder.settings for encoder in encoders.values())]:
-        log.warning(f"no encoder of this model uses {', '.join(idle)}")
-
-
-def _filler_id(lm: Any, tokenizer: Any) -> int:
-    """A token to stand under media and padding. Some models treat their own pad token specially, so it is not that."""
-    rows = lm.get_input_embeddings().num_embeddings
-    if (highest := max(tokenizer.get_vocab().values())) >= rows:
-        log.warning(f"the tokenizer has ids up to {highest}, but the LM has only {rows} embeddings")
-    return 1 if getattr(lm.config.get_text_config(), "pad_token_id", None) == 0 else 0
-
-
-def _max_length(options: TrainOptions, lm: Any) -> int:
-    limit = context_length(lm)
-    if (options.max_length or 0) > limit:
-        log.warning(f"max_length is {options.max_length}, but the LM takes only {limit} tokens; rows are cut to that")
-    return min(options.max_length or _DEFAULT_MAX_LENGTH, limit)
-
-
-def _cache_name(encoder: Encoder, identity: dict[str, Any], dtype: torch.dtype) -> str:
-    config = {name: value for name, value in encoder.tower.config.to_dict().items() if not name.startswith("_")}
-    return digest([_FEATURES_VERSION, identity, config, encoder.preprocessing, dtype])[:32]
+def _cache_name(encoder: Encoder, component: Component, site: Site) -> str:
+    stated = {} if component.is_code else encoder.tower.config.to_dict()
+    config = {name: value for name, value in stated.items() if not name.startswith("_")}
+    return digest([FEATURES_VERSION, component.identity, config, encoder.preprocessing, site.dtype])[:32]

@@ -15,6 +15,7 @@ from torch import Tensor
 from anytune.console import log
 from anytune.place import sync
 
+FEATURES_VERSION = 1  # raise it when decoding or pooling changes, to retire old caches
 # A reader parses a shard's whole header, so shards stay small.
 _SHARD_ITEMS = 256
 _SHARD_BYTES = 2**27
@@ -80,6 +81,11 @@ class FeatureCache:
         self._listed_at: tuple[int, float] | None = None
         self._unwritten: dict[str, Tensor] = {}
         self._unwritten_bytes = 0
+
+    def after_change(self, fingerprint: str) -> "FeatureCache":
+        """The cache of the same encoder with other weights."""
+        published = self.folder.name.partition("-")[0]
+        return FeatureCache(self.folder.with_name(f"{published}-{fingerprint[:32]}"), self._budget)
 
     def get(self, key: str) -> Tensor | None:
         with _LOCK:

@@ -7,7 +7,7 @@ would fail where one text occurs twice, or where the template trims it.
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, pairwise, takewhile
 from typing import Any
@@ -18,9 +18,9 @@ from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError, first_line
 
 # Unicode sets these noncharacters aside for a program's internal use.
-MEDIA, _ANSWER, _ANSWER_END, _SAID, _TYPED = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3", "\ufdd4"
-_MARK = re.compile(f"[{_ANSWER}-{_TYPED}]")
-_RESERVED = re.compile(f"[{MEDIA}-{_TYPED}]")
+MEDIA, _ANSWER, _ANSWER_END, _SAID, TYPED = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3", "\ufdd4"
+_MARK = re.compile(f"[{_ANSWER}-{TYPED}]")
+_RESERVED = re.compile(f"[{MEDIA}-{TYPED}]")
 
 _PLAIN_TEMPLATE = (
     "{% if tools %}{{ 'Tools:\\n' }}{{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
@@ -46,15 +46,15 @@ class Rendering:
 class ChatFormat:
     """A tokenizer's chat template, with what can be learnt about it from sample conversations."""
 
-    def __init__(self, tokenizer: Any, parse_control_tokens: bool) -> None:
+    def __init__(self, tokenizer: Any, parse_control_tokens: bool, placeholders: Collection[str] = ()) -> None:
         self.tokenizer = tokenizer
         self.parse_control_tokens = parse_control_tokens
         if not tokenizer.chat_template:
             wants_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
             tokenizer.chat_template = ("{{ bos_token }}" if wants_bos else "") + _PLAIN_TEMPLATE
 
-        history = [_plain(_QUESTION), _plain(_REPLY), _plain(_QUESTION)]
-        controls = _control_tokens(tokenizer, self._apply(history, None, False))
+        history = [self._plain(message) for message in (_QUESTION, _REPLY, _QUESTION)]
+        controls = _control_tokens(tokenizer, self._apply(history, None, False)) | set(placeholders)
         self.control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self._end_of_turn = re.compile(rf"\s*(?:{self.control.pattern})")
         self._prompt_surplus = self._find_prompt_surplus()
@@ -72,9 +72,9 @@ class ChatFormat:
         Prompts leave it off, so that prediction starts from what training saw. None means that the generation prompt
         is of no use: the template has none, or writes earlier turns differently for it.
         """
-        question = [_plain(_QUESTION)]
+        question = [self._plain(_QUESTION)]
         prompt = self._apply(question, None, True)
-        answered = self._apply([*question, _plain(_REPLY)], None, False)
+        answered = self._apply([*question, self._plain(_REPLY)], None, False)
         if prompt == self._apply(question, None, False):
             return None
         common = _common(prompt, answered)
@@ -127,7 +127,7 @@ class ChatFormat:
         texts = [json.dumps(message.extras, ensure_ascii=False)] if message.extras else []
         if any(isinstance(part, str) and _RESERVED.search(part) for part in (*message.parts, *texts)):
             raise AnytuneError("a message holds one of the noncharacters U+FDD0 to U+FDD4, which are reserved")
-        turn = self._with_typed_marks(_plain(message))
+        turn = self._with_typed_marks(self._plain(message))
         if message.role == "assistant" and _CALLS not in turn:  # with calls, even an empty text may change the format
             # Marks go inside the outer white space, so that a template which trims it still can.
             text = turn["content"]
@@ -141,25 +141,36 @@ class ChatFormat:
         if isinstance(value, list):
             return [self._with_typed_marks(item) for item in value]
         if isinstance(value, str) and not self.parse_control_tokens:
-            return self.control.sub(lambda match: _TYPED + match[0], value)
+            return self.control.sub(lambda match: TYPED + match[0], value)
         return value
+
+    def _plain(self, message: Message) -> Turn:
+        content = "".join(part if isinstance(part, str) else self._stand_in(part.modality) for part in message.parts)
+        return {"role": message.role, "content": content, **(message.extras or {})}
+
+    def _stand_in(self, modality: str) -> str:
+        return MEDIA
+
+    def _keeps_media(self, sample: Sample, text: str) -> bool:
+        return text.count(MEDIA) == len(sample.items)
+
+    def _template(self, messages: list[Turn], **settings: Any) -> str:
+        return self.tokenizer.apply_chat_template(messages, **settings)
 
     def _apply(self, messages: list[Turn], tools: Any, add_generation_prompt: bool) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
+            return self._template(messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False)
         except (TemplateError, TypeError, ValueError) as error:
             raise AnytuneError(f"the LM's chat template refuses the conversation: {first_line(error)}") from error
 
     def _verify(self, sample: Sample, marked: str) -> None:
-        messages = [_plain(message) for message in sample.messages]
+        messages = [self._plain(message) for message in sample.messages]
         answers = sum(turn["role"] == "assistant" and _CALLS not in turn for turn in messages)
         stand_ins = [turn if _CALLS in turn and not turn["content"] else turn | {"content": _SAID} for turn in messages]
         written = self._apply(stand_ins, sample.tools, False).count(_SAID)
         if marked.count(_ANSWER_END) != answers or written < sum(turn["content"] == _SAID for turn in stand_ins):
             raise AnytuneError("the LM's chat template leaves out a message; it may not know that role")
-        if marked.count(MEDIA) != len(sample.items):
+        if not self._keeps_media(sample, marked):
             raise AnytuneError("the LM's chat template drops or repeats a media marker")
         if _MARK.sub("", marked) != (plain := self._apply(messages, sample.tools, False)):
             raise AnytuneError("the LM's chat template rewrites a message, so its answers cannot be located")
@@ -193,7 +204,7 @@ class ChatFormat:
         start = self._apply(marked, sample.tools, False).index(_SAID)
         alone = self._apply(marked[: turn + 1], sample.tools, False).partition(_SAID)[2].replace(_SAID, "")
         tail = alone[: _common(alone, text[start:])]
-        tokens = [found for found in self.control.finditer(tail) if not tail.endswith(_TYPED, 0, found.start())]
+        tokens = [found for found in self.control.finditer(tail) if not tail.endswith(TYPED, 0, found.start())]
         ending = [found for found in tokens if found[0] in self.end_tokens][:1] or tokens[-1:]
         return start + (ending[0].start() if ending else len(tail.rstrip()))
 
@@ -222,11 +233,6 @@ def _control_tokens(tokenizer: Any, rendered: str) -> set[str]:
     return {token for token, special in added.items() if special or (token in rendered and token not in paired)}
 
 
-def _plain(message: Message) -> Turn:
-    content = "".join(part if isinstance(part, str) else MEDIA for part in message.parts)
-    return {"role": message.role, "content": content, **(message.extras or {})}
-
-
 def _with_marked_call(messages: list[Turn], turn: int, call: int) -> list[Turn]:
     marked = [*messages[:turn], copy.deepcopy(messages[turn]), *messages[turn + 1 :]]
     function = marked[turn][_CALLS][call]["function"]
@@ -246,6 +252,6 @@ def _read_marks(marked: str) -> Rendering:
             start = position
         elif mark[0] == _ANSWER_END:
             answers.append((start, position))
-        elif mark[0] == _TYPED:
+        elif mark[0] == TYPED:
             typed.add(position)
     return Rendering(_MARK.sub("", marked), answers, typed)

@@ -1,6 +1,6 @@
-"""Running the frozen encoders: on demand, and over the whole data set before step 1."""
+"""Running the encoders: on demand, and over the whole data set before step 1."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import torch
@@ -20,19 +20,24 @@ from anytune.options import Modality
 _ROWS_AT_ONCE = 32
 _CALIBRATION_ITEMS = 256
 _CALIBRATION_ROWS_PER_ITEM = 32
+Encode = Callable[[Sequence[RawInput]], list[Tensor]]
 
 
-def features_of(spans: Sequence[MediaSpan], encoder: Encoder) -> list[Tensor]:
+def features_of(spans: Sequence[MediaSpan], encoder: Encode) -> list[Tensor]:
     """Encodes the files that were not in the cache, each of them once."""
-    raw = {span.key: span.content for span in spans if isinstance(span.content, RawInput)}
+    raw = uncached(spans)
     encoded = dict(zip(raw, encoder(list(raw.values())), strict=True))
     return [encoded[span.key] if isinstance(span.content, RawInput) else span.content for span in spans]
+
+
+def uncached(spans: Sequence[MediaSpan]) -> dict[str, RawInput]:
+    return {span.key: span.content for span in spans if isinstance(span.content, RawInput)}
 
 
 def prepare_rows(
     samples: Sequence[Sample],
     processor: Processor,
-    encoders: Mapping[Modality, Encoder],
+    encoders: Mapping[Modality, Encode],
     outlets: Mapping[Modality, Outlet],
     workers: int,
 ) -> Iterator[RowReport]:
@@ -51,9 +56,12 @@ def prepare_rows(
             if isinstance(example, Problem):
                 yield RowReport(example)
                 continue
-            absent = set(encoders) - {span.modality for span in example.media}
+            given = {span.modality for span in example.media}
             unmade = set(outlets) - {span.modality for span in example.outputs}
-            skips = [f"projector.{m}" for m in absent] + [f"{part}.{m}" for m in unmade for part in ("signal", "head")]
+            skips = {f"projector.{m}" for m in encoders.keys() - given}
+            skips |= {f"{part}.{m}" for m in unmade for part in ("signal", "head")}
+            # One tower may serve several modalities.
+            skips |= set() if given else {"connector", *(f"encoder.{m}" for m in encoders)}
             yield RowReport(cut=example.cut, skips=frozenset(skips))
         for outlet in outlets.values():
             if outlet.decoder.site.caches:
@@ -62,13 +70,14 @@ def prepare_rows(
             spans = [span for example in examples for span in example.media if span.modality == modality]
             misses = [span for span in spans if isinstance(span.content, RawInput) and cache.is_writable]
             for span, features in zip(misses, features_of(misses, encoders[modality]), strict=True):
-                cache.put(span.key, features)
+                span.store(features, cache)
     for cache in processor.caches.values():
         cache.flush()
     for outlet in outlets.values():
         outlet.decoder.rest()
 
 
+@torch.no_grad()
 def calibration_features(
     samples: Iterable[Sample], modality: Modality, processor: Processor, encoder: Encoder
 ) -> Tensor:

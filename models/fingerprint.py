@@ -6,7 +6,7 @@ Manifests store them, so a change to how they are computed needs a new format ve
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -83,6 +83,10 @@ def weights_fingerprint(source: str, cache_dir: Path) -> str:
     return fingerprint
 
 
+def values_fingerprint(tensors: Iterable[torch.Tensor]) -> str:
+    return digest([_tensor_digest(tensor.detach()) for tensor in tensors])
+
+
 def _weight_files(source: str) -> list[Path]:
     for name in _WEIGHT_FILES:
         try:
@@ -98,13 +102,14 @@ def _weight_files(source: str) -> list[Path]:
 
 
 def _tensor_digests(file: Path) -> list[tuple[str, str]]:
-    entries = []
-    for name, tensor in _tensors(file):
-        hasher = hashlib.sha256()
-        for chunk in tensor.flatten().split(2**22):
-            hasher.update(chunk.float().numpy().tobytes())
-        entries.append((name, hasher.hexdigest()))
-    return entries
+    return [(name, _tensor_digest(tensor)) for name, tensor in _tensors(file)]
+
+
+def _tensor_digest(tensor: torch.Tensor) -> str:
+    hasher = hashlib.sha256()
+    for chunk in tensor.flatten().split(2**22):
+        hasher.update(chunk.float().cpu().numpy().tobytes())
+    return hasher.hexdigest()
 
 
 def _tensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:

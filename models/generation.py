@@ -34,7 +34,7 @@ class Generator:
         ]
         self.stop_ids = sorted({token for token in ends if token is not None})
         # Published defaults, such as a repetition penalty, would otherwise apply unasked.
-        lm.generation_config = GenerationConfig()
+        self.published_config, lm.generation_config = lm.generation_config, GenerationConfig()
 
     def __call__(
         self,
@@ -43,8 +43,9 @@ class Generator:
         sampling: Sampling,
         lockstep: bool,
         listener: TextListener | None,
+        wanted: int | None = None,
     ) -> list[list[int]]:
-        """The ids of each reply, with the token that ended it."""
+        """The ids of each reply, with the token that ended it. Rows after the `wanted` ones end at once."""
         width = layout.inputs["input_ids"].shape[1]
         room = context_length(self.lm) - width
         if room < 1:
@@ -60,6 +61,7 @@ class Generator:
         )
         rules = BlockRules(self.signal_ids, self.stop_ids, sampling, width, config.max_new_tokens)
         stream = _Stream(lambda ids: self.reply(ids[width:]).text, listener) if listener else None
+        criteria = [*([stream] if stream else []), *([_FirstRows(wanted)] if wanted else [])]
         first_pass = True
 
         def splice_prompt(embeddings: Tensor) -> Tensor:
@@ -73,10 +75,10 @@ class Generator:
                 **layout.inputs_on(self.lm.device),
                 generation_config=config,
                 logits_processor=LogitsProcessorList([rules] if self._opens else []),
-                stopping_criteria=StoppingCriteriaList([stream] if stream else []),
+                stopping_criteria=StoppingCriteriaList(criteria),
                 synced_gpus=lockstep,
             )
-        replies = [row[: _length_before(row, self.stop_ids) + 1] for row in rows[:, width:].tolist()]
+        replies = [row[: _length_before(row, self.stop_ids) + 1] for row in rows[:wanted, width:].tolist()]
         if stream:
             stream.send(self.reply(replies[0]).text)
         return replies
@@ -99,6 +101,14 @@ class Generator:
 
 def _length_before(ids: list[int], stop_ids: Collection[int]) -> int:
     return next((index for index, token in enumerate(ids) if token in stop_ids), len(ids))
+
+
+class _FirstRows(StoppingCriteria):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        return torch.arange(len(input_ids), device=input_ids.device) >= self.count
 
 
 class _Stream(StoppingCriteria):

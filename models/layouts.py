@@ -11,6 +11,16 @@ from anytune.models.batch import IGNORE, Example
 
 
 @dataclass(frozen=True)
+class Abilities:
+    pack_limit: int | None
+    """The longest packed row, or None if packed examples would see each other."""
+    prefix_limit: int
+    """The longest row that may share a prefix, or 0 if none may."""
+    pads_left: bool
+    """Whether prompts of different lengths can be answered in one batch."""
+
+
+@dataclass(frozen=True)
 class Layout:
     inputs: dict[str, Tensor]
     slots: list[Tensor]
@@ -18,6 +28,17 @@ class Layout:
 
     def inputs_on(self, device: torch.device) -> dict[str, Any]:
         return {name: tensor.to(device) for name, tensor in self.inputs.items()}
+
+
+def cheapest(examples: Sequence[Example], abilities: Abilities, pad_id: int, dtype: torch.dtype) -> Layout:
+    tokens = sum(len(example.ids) for example in examples)
+    if tokens > (abilities.pack_limit or 0):
+        return padded(examples, pad_id)
+    prefix = common_prefix(examples)
+    saved = prefix * (len(examples) - 1)
+    if saved and tokens - saved <= abilities.prefix_limit:
+        return packed_behind_prefix(examples, prefix, dtype)
+    return packed(examples)
 
 
 def padded(examples: Sequence[Example], pad_id: int, left: bool = False) -> Layout:

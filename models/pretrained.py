@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,23 @@ import torch
 from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
 from transformers.utils import logging as hf_logging
 
 from anytune.console import is_first_rank
 from anytune.errors import AnytuneError, first_line, listing
+
+_TRUSTS = ContextVar("trusts", default=False)
+
+
+@contextmanager
+def trusting(is_trusted: bool) -> Iterator[None]:
+    """Inside, whatever is loaded may run the code that it comes with."""
+    token = _TRUSTS.set(is_trusted)
+    try:
+        yield
+    finally:
+        _TRUSTS.reset(token)
 
 
 @contextmanager
@@ -34,36 +48,47 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def load(kind: Any, source: str, what: str, **settings: Any) -> Any:
-    """`kind.from_pretrained(source)`, which never runs code from the model's repository."""
+    """`kind.from_pretrained(source)`, which runs code from the model's repository only while `trusting`."""
     if (source.startswith((".", "/", "~")) or source.count("/") > 1) and not Path(source).is_dir():
         raise AnytuneError(f"cannot load the {what}: no such folder: {source}")
     try:
         with quiet_transformers():
-            return kind.from_pretrained(source, trust_remote_code=False, **settings)
+            return kind.from_pretrained(source, trust_remote_code=_TRUSTS.get(), **settings)
     except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
-        raise AnytuneError(f"cannot load the {what} from {source}: {first_line(error)}") from error
+        cause = first_line(error)
+        if "trust_remote_code" in str(error):
+            cause = "it comes with code of its own; if you trust that, allow it with --trust_remote_code"
+        raise AnytuneError(f"cannot load the {what} from {source}: {cause}") from error
 
 
-def load_lm(source: str, dtype: torch.dtype) -> Any:
-    lm, report = load(AutoModelForCausalLM, source, "language model", dtype=dtype, output_loading_info=True)
+def load_lm(source: str, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, **settings: Any) -> Any:
+    lm, report = load(kind, source, "language model", dtype=dtype, output_loading_info=True, **settings)
     if report["missing_keys"]:
         heading = f"{source} is not a whole causal language model; these weights would be random:"
         raise AnytuneError(listing(heading, sorted(report["missing_keys"]), limit=5))
     return lm.requires_grad_(False).eval()
 
 
-def load_skeleton(source: str) -> Any:
+def load_skeleton(source: str, kind: Any = AutoModelForCausalLM) -> Any:
     """The LM's shapes and settings, with no weights."""
     config = load(AutoConfig, source, "language model")
     try:
         with torch.device("meta"), quiet_transformers():
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return kind.from_config(config, trust_remote_code=_TRUSTS.get())
     except ValueError as error:
         raise AnytuneError(f"cannot load the language model from {source}: {first_line(error)}") from error
 
 
+def folder_of(source: str) -> Path:
+    """Of a model that has been loaded."""
+    return Path(cached_file(source, "config.json", local_files_only=True)).parent
+
+
 def load_tokenizer(source: str) -> Any:
-    tokenizer = load(AutoTokenizer, source, "tokenizer")
+    return checked_tokenizer(load(AutoTokenizer, source, "tokenizer"), source)
+
+
+def checked_tokenizer(tokenizer: Any, source: str) -> Any:
     if getattr(tokenizer, "backend_tokenizer", None) is None:
         raise AnytuneError(f"the tokenizer of {source} gives no character offsets; save it with a tokenizer.json")
     # Given no tokenizer files, transformers makes an empty tokenizer of the model's family.

@@ -1,7 +1,6 @@
 """Finds out, by trying them, which layouts an LM computes exactly. There is no table of architectures to go stale."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,22 +9,12 @@ from torch import Tensor
 from anytune.errors import AnytuneError, first_line
 from anytune.models import layouts
 from anytune.models.batch import IGNORE, Example
-from anytune.models.layouts import Layout
+from anytune.models.layouts import Abilities, Layout
 from anytune.models.pretrained import quiet_transformers
 from anytune.models.taps import logits_at
 
 _NO_LIMIT = 2**31
 _PREFIX = 2
-
-
-@dataclass(frozen=True)
-class Abilities:
-    pack_limit: int | None
-    """The longest packed row, or None if packed examples would see each other."""
-    prefix_limit: int
-    """The longest row that may share a prefix, or 0 if none may."""
-    pads_left: bool
-    """Whether prompts of different lengths can be answered in one batch."""
 
 
 def context_length(lm: Any) -> int:

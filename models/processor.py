@@ -17,6 +17,9 @@ from anytune.models.targets import TargetReader
 from anytune.models.tokenizing import ChatTokenizer
 from anytune.options import Modality
 
+Expansion = tuple[list[int], list[bool], list[MediaSpan], list[tuple[Output, int]]]
+"""Ids, which of them are labelled, the media, and the items of answers with where each starts."""
+
 
 @dataclass
 class Processor:
@@ -24,7 +27,7 @@ class Processor:
 
     chat: ChatFormat
     readers: Mapping[Modality, Reader]
-    caches: Mapping[Modality, FeatureCache]
+    caches: dict[Modality, FeatureCache]
     max_length: int
     pack_limit: int | None
     filler_id: int  # stands under each media token until its embedding is replaced
@@ -41,8 +44,8 @@ class Processor:
 
     def example(self, sample: Sample) -> Example:
         """A row to train on. It ends at its last label, so no cut falls inside media, and no token is wasted."""
-        with _named_errors(sample):
-            ids, labelled, media, blocks = self._expand(sample, self.chat.render(sample))
+        with named_errors(sample):
+            ids, labelled, media, blocks = self.expand(sample, self.chat.render(sample))
             positions = [position for position in range(1, len(ids)) if labelled[position]]
             if not positions:
                 raise AnytuneError("the tokenizer gives no tokens for its answers")
@@ -61,25 +64,19 @@ class Processor:
 
     def prompt(self, sample: Sample) -> Example:
         """A conversation to continue. It is never cut."""
-        with _named_errors(sample):
-            ids, _, media, _ = self._expand(sample, self.chat.render_prompt(sample))
+        with named_errors(sample):
+            ids, _, media, _ = self.expand(sample, self.chat.render_prompt(sample))
         return Example(ids, [IGNORE] * len(ids), tuple(media))
 
     def media_span(self, item: Media, start: int) -> MediaSpan:
         if item.modality not in self.readers:
             raise AnytuneError(f"it has {item.modality}, but the model has no encoders.{item.modality}")
-        try:
-            keys = [media_key(file) for file in item.files]
-        except OSError as error:
-            raise BadRow(f"cannot read {error.filename}: {error.strerror}", Kind.UNREADABLE) from error
-        key = digest(keys) if isinstance(item.source, tuple) else keys[0]
+        key = key_of(item)
         features = self.caches[item.modality].get(key) if item.modality in self.caches else None
         content = self.readers[item.modality](item.source) if features is None else features
         return MediaSpan(item.modality, start, content, key)
 
-    def _expand(
-        self, sample: Sample, rendering: Rendering
-    ) -> tuple[list[int], list[bool], list[MediaSpan], list[tuple[Output, int]]]:
+    def expand(self, sample: Sample, rendering: Rendering) -> Expansion:
         ids: list[int] = []
         labelled: list[bool] = []
         spans: list[MediaSpan] = []
@@ -107,8 +104,16 @@ class Processor:
         return ids, labelled, spans, blocks
 
 
+def key_of(item: Media) -> str:
+    try:
+        keys = [media_key(file) for file in item.files]
+    except OSError as error:
+        raise BadRow(f"cannot read {error.filename}: {error.strerror}", Kind.UNREADABLE) from error
+    return digest(keys) if isinstance(item.source, tuple) else keys[0]
+
+
 @contextmanager
-def _named_errors(sample: Sample) -> Iterator[None]:
+def named_errors(sample: Sample) -> Iterator[None]:
     try:
         yield
     except AnytuneError as error:

@@ -30,10 +30,9 @@ class Component:
     starts_neutral: bool = False
     """It changes no output, or next to none, until it is trained, so a checkpoint from an earlier stage may lack it."""
     replicated: bool = False
-    """Frozen, and whole on every rank even under ZeRO-3, so each rank may call it as often as its own data needs.
-
-    The model's direct child that holds it must hold nothing but replicated components.
-    """
+    """Frozen, and whole on every rank even under ZeRO-3, so each rank may call it as often as its own data needs."""
+    is_code: bool = False
+    """Its source is the user's code, which has no files to fingerprint. Checkpoints note some of its values."""
 
 
 @runtime_checkable
@@ -66,7 +65,7 @@ class StepOutput(NamedTuple):
 
     losses: dict[str, Tensor]
     """Each is divided by its count over the whole update. The model trains on their total."""
-    metrics: Mapping[str, tuple[Tensor, int]]
+    metrics: Mapping[str, tuple[Tensor, float]]
     """Sum and count. `accuracy` is in percent."""
 
 
@@ -124,6 +123,11 @@ class TunableModel(nn.Module, ABC):
     noise_seed: int = 0
     """Set for each update, alike on all ranks, for noise that must not depend on how the batch is split."""
 
+    @property
+    def root(self) -> nn.Module:
+        """What the engine holds, and what the names of tensors start from."""
+        return self
+
     @abstractmethod
     def forward(self, batch: Any) -> StepOutput: ...
 
@@ -142,6 +146,17 @@ class TunableModel(nn.Module, ABC):
 
     def calibrate(self, samples: Iterable[Sample], fresh: Collection[str]) -> None:
         """Fit the buffers of the `fresh` components, which no checkpoint has set, to the data."""
+
+    def note_loaded(self, tensors: Collection[Tensor]) -> None:
+        """These have been given the values of a checkpoint."""
+
+    def export_lm(self, folder: Path, tuned: Collection[Tensor], merged: bool) -> None:
+        """Writes the LM for transformers, or else its adapter for PEFT. `tuned` differ from the published model."""
+        raise AnytuneError("anytune knows no LM inside a model of your own; export a component, or a standalone folder")
+
+    def base_folders(self) -> dict[str, Path]:
+        """Where the files of each published model that it needs are, by the recipe's name for that model."""
+        return {}
 
     def rest(self) -> None:
         """Free the device of what only decoding needed."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from anytune.errors import AnytuneError
+from anytune.models.partitioned import gathered
 from anytune.options import Modality
 
 DEFAULT_SIGNAL_TOKENS = 4
@@ -44,7 +45,7 @@ class SignalTokens(nn.Module):
     def __init__(self, lm: Any, tokens: int) -> None:
         super().__init__()
         embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
-        with torch.no_grad():
+        with torch.no_grad(), gathered([embeddings.weight, head.weight]):
             ids = torch.linspace(0, embeddings.num_embeddings - 1, _SAMPLED_ROWS).long().to(lm.device)
             spread, mean = torch.std_mean(embeddings(ids).float().cpu(), dim=0)
             self.embeddings = nn.Embedding.from_pretrained(mean + spread * torch.randn(tokens, len(mean)), freeze=False)

@@ -11,6 +11,7 @@ from torch import distributed as dist
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
 from anytune.agent.ranks import Ranks
+from tests import own_models
 from tests.reference import logits
 from tests.runs import At, stop_at
 
@@ -94,6 +95,41 @@ def differ(args, rows, out):
 
 def half(args, rows, out):
     make({**args, "save_path": out}).fit([stop_at(3)])
+    return {}
+
+
+def tune(args, rows, out):
+    """Each rank has a row at a time, which may have no media, and the last update leaves one rank with none."""
+    model = build_model(args)
+    held = sum(parameter.numel() for parameter in model.lm.parameters())
+    agent = DeepSpeedAgent(model, {**args, "save_path": out})
+    agent.fit()
+    prompts = [{**row, "messages": row["messages"][:1]} for row in (args["data"][0], args["data"][-1])]
+    own = [dist.get_rank()] if dist.get_world_size() > 1 else [0, 1]
+    return {"held": held, "replies": {n: agent.predict(prompts[n], max_new_tokens=2 + n).text for n in own}}
+
+
+def weigh(args, rows, out):
+    """Two ranks have 1 and 3 rows of a batch that one rank has whole. The model's own weights must make up for it."""
+    agent = DeepSpeedAgent(own_models.Speech(), {**args, "total_steps": 3, "log_path": out / "log"})
+    for step in range(3):
+        ids = own_models.tokens(step, rows=4)
+        agent.train_model({"ids": ids.split([1, 3])[dist.get_rank()] if dist.get_world_size() > 1 else ids})
+    agent.save_model(out / "last")
+    return {}
+
+
+def spell(args, rows, out):
+    DeepSpeedAgent(own_models.Spelling(), {**args, "data": rows, "batch_size": 7, "save_path": out}).fit()
+    return {}
+
+
+def branch(args, rows, out):
+    agent = DeepSpeedAgent(own_models.Branching(), {**args, "total_steps": 1})
+    try:
+        agent.train_model({"ids": own_models.tokens(0), "has_aux": dist.get_rank()})
+    except AnytuneError as error:
+        return {"error": str(error)}
     return {}
 
 

@@ -99,7 +99,7 @@ def test_lora_stays_off_a_vision_tower_that_the_lm_came_with(zoo, targets):
 
 def test_options_that_no_encoder_uses_are_reported(model_args, zoo, capsys):
     build_model({**model_args, "encoders": {"image": zoo["vit"]}, "tokens": {"image": 2, "audio": 2}})
-    assert "no encoder of this model uses tokens.audio, video_frames, whisper_window" in capsys.readouterr().err
+    assert "no part of this model uses tokens.audio, video_frames, whisper_window" in capsys.readouterr().err
 
 
 def test_fit_logs_and_saves(make_agent, data, tmp_path, capsys):
@@ -210,7 +210,7 @@ def test_misuse_of_the_agent_is_refused(model_args, rows):
     with pytest.raises(AnytuneError, match="built with lora_r 3, but args has 5"):
         DeepSpeedAgent(model, {"total_steps": 1, "lora_r": 5})
     model.encoders["audio"].requires_grad_(True)
-    with pytest.raises(AnytuneError, match=r"encoder\.audio cannot be trained"):
+    with pytest.raises(AnytuneError, match=r"encoder\.audio was built frozen"):
         DeepSpeedAgent(model, options)
     model.encoders.requires_grad_(False)
     agent = DeepSpeedAgent(model, options)

@@ -46,7 +46,7 @@ def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
         ("train --lr nan", "lr should be a finite number"),
         ("train --batch_size 0", "batch_size should be greater than 0"),
         ("train --stage 4", "stage should be 1 (projectors), 2"),
-        ("train --projector conv", "should be 'mlp' or 'linear'"),
+        ("train --projector conv", "should be mlp, linear or file.py:Class"),
         ("train --llm a", "missing --data, --save_path"),
         ("train --config nowhere.yaml", "cannot read nowhere.yaml"),
         ("predict run --promt hello", "did you mean --prompt?"),

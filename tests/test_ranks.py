@@ -9,6 +9,7 @@ import torch
 from tests.files import chat, write_rows
 from tests.launch import run, torchrun
 from tests.ranks_worker import run_scenarios
+from tests.reference import native_rows
 from tests.runs import curve, metrics, preset_file, rows_in, weights
 
 pytestmark = [
@@ -19,6 +20,15 @@ STAGES = ["zero0", "zero1", "zero2", "zero3"]
 PRESETS = [*STAGES, "zero2_offload", "zero3_offload"]
 SPLITS = {"whole": {}, "singles": {"micro_batch_size": 1}, "by_tokens": {"micro_batch_tokens": 90}}
 VARIANTS = {"stage1": {"stage": 1}, "untied": {"llm": "qwen3"}, "padded": {"llm": "bloom"}}
+METHODS = {
+    "llava": {"llm": "llava"},
+    "qwen3_vl": {"llm": "qwen3_vl"},
+    "connector": {"llm": "idefics3", "trainable": ["connector", "lora"]},
+    "tower": {"llm": "qwen2_audio", "trainable": ["encoder", "lm"]},
+    "encoders": {"trainable": ["encoder.image", "encoder.audio", "projector", "lm"]},
+    "dora": {"lora_dora": True},
+    "qlora": {"quantize": "nf4"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +82,19 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
         two[f"{name}-bf16"] = ("carry_on", later | presets[name] | {"precision": "bf16"})
     for name in ("zero2", "zero3"):
         two |= {f"{name}-{variant}": ("train_by_hand", args | presets[name]) for variant, args in variants.items()}
+
+    plain = {"lr": 1e-3, "logging_step": 1, "precision": "fp32"}
+    tasks = {"weigh": ("weigh", plain), "spell": ("spell", plain)}
+    for method, changes in METHODS.items():
+        if name := changes.get("llm"):
+            native = {"llm": zoo[name], "data": native_rows(name, tmp_path_factory.mktemp(name)), "lora_r": 3}
+            tasks[method] = ("tune", plain | changes | native | {"batch_size": 3, "micro_batch_size": 1})
+        else:
+            tasks[method] = ("tune", base | changes | {"data": rows, "batch_size": 7, "micro_batch_size": 2})
+    for name, (task, args) in tasks.items():
+        one[name] = (task, args | presets["zero0"])
+        two |= {f"{preset}-{name}": (task, args | presets[preset]) for preset in ("zero2", "zero3")}
+    two |= {f"{preset}-branch": ("branch", presets[preset]) for preset in ("zero0", "zero2")}
 
     run_scenarios({"rows": rows, "scenarios": one}, root / "one")
     (root / "job.json").write_text(json.dumps({"rows": rows, "scenarios": two}))
@@ -160,3 +183,24 @@ def test_a_stream_of_uneven_shards_resumes_on_more_ranks_and_ends_on_all(runs):
 
 def test_ranks_that_read_different_data_are_refused(runs):
     assert all("the ranks read different data" in result(runs.two / "differ", rank)["error"] for rank in (0, 1))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_native_models_and_other_methods_with_media_on_one_rank_only(runs, preset, method):
+    folder, expected = runs.two / f"{preset}-{method}", result(runs.one / method)
+    assert_same_run(folder, runs.one / method)
+    assert result(folder)["replies"] | result(folder, 1)["replies"] == expected["replies"]
+    is_partitioned_as_it_loads = result(folder)["held"] < expected["held"] / 2
+    assert is_partitioned_as_it_loads == (preset == "zero3" and method != "qlora")
+
+
+@pytest.mark.parametrize("task", ["weigh", "spell"])
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_a_model_of_ones_own_counts_each_rank_by_its_weight(runs, preset, task):
+    assert_same_run(runs.two / f"{preset}-{task}", runs.one / task)
+
+
+def test_ranks_that_use_different_modules_are_stopped_where_zero_would_mix_them_up(runs):
+    assert all("some ranks use llama_proj.weight" in result(runs.two / "zero2-branch", n)["error"] for n in (0, 1))
+    assert result(runs.two / "zero0-branch") == {}

@@ -1,5 +1,7 @@
 """Tiny models with random weights, built from their real configs and saved as a user's folders would be."""
 
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 
 import torch
@@ -7,6 +9,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests.tiny_decoders import DECODERS
+from tests.tiny_native import NATIVE
 
 CORPUS = [
     "user assistant system model User Assistant System You are a helpful assistant.",
@@ -150,7 +153,7 @@ class Zoo:
     def __getitem__(self, name):
         folder = self.root / name
         if not folder.exists():
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), redirect_stderr(StringIO()):
                 torch.manual_seed(0)
                 makers = ENCODERS | DECODERS
                 for part in makers[name]() if name in makers else _language_model(name):
@@ -159,5 +162,7 @@ class Zoo:
 
 
 def _language_model(name):
+    if name in NATIVE:
+        return NATIVE[name](byte_bpe())
     config = hf.BertConfig(**_LM, **_BLOCKS, intermediate_size=16) if name == "bert" else LMS[name]()
     return hf.AutoModelForCausalLM.from_config(config), byte_bpe()

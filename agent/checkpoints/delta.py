@@ -1,5 +1,6 @@
 """The delta: all that differs from the published base. Saving it, and loading it strictly."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from anytune import __version__
+from anytune.agent.checkpoints.baseline import Baseline
+from anytune.agent.checkpoints.flat_file import fitting_tensors
 from anytune.agent.checkpoints.manifest import (
     FORMAT_VERSION,
     ComponentRecord,
@@ -18,7 +21,7 @@ from anytune.agent.checkpoints.manifest import (
     TensorRecord,
     tensor_file,
 )
-from anytune.agent.checkpoints.reading import Checkpoint
+from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint, flat_file
 from anytune.agent.checkpoints.writing import Snapshot, checksum
 from anytune.agent.engine import full_shape, read_tensors, write_tensors
 from anytune.agent.inventory import Entry, take_inventory
@@ -34,8 +37,8 @@ _LENIENCY = "To load only what fits, use --init_strict false, or strict=False fr
 class Delta:
     """Remembers what was loaded, so that one stage's work is still saved after a later stage has frozen it."""
 
-    def __init__(self, model: TunableModel, engine: Any, ranks: Ranks) -> None:
-        self.model, self.engine, self.ranks = model, engine, ranks
+    def __init__(self, model: TunableModel, engine: Any, ranks: Ranks, baseline: Baseline) -> None:
+        self.model, self.engine, self.ranks, self.baseline = model, engine, ranks, baseline
         self.loaded: set[str] = set()
         self.stages: list[StageRecord] = []
         self.idle: set[str] = set()
@@ -45,7 +48,11 @@ class Delta:
         return {
             name: entry
             for name, entry in take_inventory(self.model).items()
-            if entry.tensor.requires_grad or name in self.loaded or entry.component.source is None
+            if entry.tensor.requires_grad
+            or entry.component.source is None
+            or name in self.loaded
+            or name in self.baseline.kept
+            or self.baseline.has_changed(name, entry)
         }
 
     def uncalibrated(self) -> set[str]:
@@ -53,7 +60,8 @@ class Delta:
         trained = {name for stage in self.stages for name in stage.trained}
         entries = self.entries()
         training = {entry.component.name for entry in entries.values() if entry.tensor.requires_grad}
-        buffers = {name: entry.component.name for name, entry in entries.items() if not entry.is_parameter}
+        fresh = {name: entry for name, entry in entries.items() if entry.component.source is None}
+        buffers = {name: entry.component.name for name, entry in fresh.items() if not entry.is_parameter}
         return {owner for name, owner in buffers.items() if name not in self.loaded or owner not in trained} & training
 
     def snapshot(self, step: int) -> Snapshot | None:
@@ -96,6 +104,7 @@ class Delta:
             },
             tensors=records[0],
             other_shards=records[1:],
+            frozen={name: values for name, values in self.baseline.values.items() if name not in entries},
             files={},
         )
         return Snapshot(manifest, {**assets, **{tensor_file("delta", n): shard for n, shard in enumerate(shards)}})
@@ -107,13 +116,26 @@ class Delta:
             files = [file for file in Path(folder).rglob("[!.]*") if file.is_file()]
             return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
-    def load(self, checkpoint: Checkpoint, strict: bool, untouched: bool, remedy: str = _LENIENCY) -> None:
+    def load_from(self, location: str | os.PathLike[str], strict: bool, untouched: bool) -> list[str]:
+        """A checkpoint, or another trainer's file. Returns the names of the tensors that it has set."""
+        if not any(self.ranks.gather(flat_file(location) is not None)):
+            return self.load(self.ranks.together(lambda: find_checkpoint(location)), strict, untouched)
+        file = flat_file(location) or Path(location)
+        return self._write(self.ranks.together(lambda: fitting_tensors(file, self.model, strict, _LENIENCY)))
+
+    def _write(self, values: dict[str, Tensor]) -> list[str]:
+        inventory = take_inventory(self.model)
+        write_tensors(self.engine, self.ranks, tensors := {name: inventory[name].tensor for name in values}, values)
+        self.loaded |= set(values)
+        self.model.note_loaded(set(tensors.values()))
+        return list(values)
+
+    def load(self, checkpoint: Checkpoint, strict: bool, untouched: bool, remedy: str = _LENIENCY) -> list[str]:
         """Checks everything before it changes anything. `untouched` means that no update has been made."""
         inventory = take_inventory(self.model)
         fitting = self.ranks.together(lambda: self._fitting(checkpoint, inventory, strict, untouched, remedy))
-        write_tensors(self.engine, self.ranks, {name: inventory[name].tensor for name in fitting}, fitting)
-        self.loaded |= set(fitting)
         self.stages = checkpoint.manifest.stages
+        return self._write(fitting)
 
     def _fitting(
         self, checkpoint: Checkpoint, inventory: dict[str, Entry], strict: bool, untouched: bool, remedy: str
@@ -133,6 +155,9 @@ class Delta:
         others = [name for name in checkpoint.model_files if not name.startswith("delta")]
         problems = [
             *self._other_identities(manifest),
+            *self.baseline.differences(
+                manifest.frozen if self.ranks.rank == 0 else {}
+            ),  # the engine copies its weights
             *self._missing(values, manifest, untouched and not self.loaded),
             *misfits.values(),
             *checkpoint.damage(others),
@@ -167,8 +192,9 @@ class Delta:
         for name, entry in self.entries().items():
             component = entry.component
             is_new = component.starts_neutral and component.name not in manifest.components
+            is_known = name in manifest.frozen or name not in self.baseline.values
             # An untouched model already has the right value for a published weight or a new, neutral part.
-            if not (pristine and (is_new or component.source is not None)):
+            if not (pristine and (is_new or (component.source is not None and is_known))):
                 expected[name] = None
         return (f"missing tensor {name}" for name in expected if name not in values)
 

@@ -75,6 +75,7 @@ class Manifest(BaseModel):
     components: dict[str, ComponentRecord]
     tensors: dict[str, TensorRecord]
     other_shards: list[dict[str, TensorRecord]]
+    frozen: dict[str, list[float]] = {}
     files: dict[Annotated[str, Field(pattern=r"^[^./\\][^/\\]*(/[^./\\][^/\\]*)*$")], FileRecord]
 
     @property

@@ -22,6 +22,7 @@ from anytune.errors import AnytuneError
 from anytune.place import PARTIAL, LocalPlace, Place, explained
 
 _STEP_IN_NAME = re.compile(r"(?!\.).*?step-(\d+)")
+_FLAT_FILE = "pytorch_model.pt"
 _CHOICE = re.compile(r"(step|epoch)-(\d+)")
 
 
@@ -107,6 +108,19 @@ def find_checkpoint(location: str | os.PathLike[str] | Place) -> Checkpoint:
         others = [folder.name for _, folder in step_folders(place.parent)] if choice or place.name == BEST else []
     hint = f"; the run has {', '.join(others[:10])}{', ...' * (len(others) > 10)}" if others else ""
     raise AnytuneError(f"no such checkpoint: {place}{hint}")
+
+
+def flat_file(location: str | os.PathLike[str]) -> Path | None:
+    """Another trainer's file of weights, given itself or by its folder."""
+    path = Path(location).expanduser()
+    if os.path.isfile(path):  # noqa: PTH113 (a URL may be too long for a path)
+        return (
+            path
+            if path.suffix in (".pt", ".pth", ".bin", ".safetensors") and not path.with_name(MANIFEST).exists()
+            else None
+        )
+    is_ours = any(os.path.lexists(path / name) for name in (MANIFEST, LAST))
+    return path / _FLAT_FILE if os.path.isfile(path / _FLAT_FILE) and not is_ours else None  # noqa: PTH113
 
 
 def holds_checkpoint(place: Place) -> bool:

@@ -1,6 +1,7 @@
 """Pushing a run's result to the Hugging Face hub."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,10 +72,10 @@ class HubPush(Hook):
 
 def model_card(manifest: Manifest, repo: str) -> str:
     sources = {name: record.source for name, record in manifest.components.items() if record.source}
-    published = [source for source in dict.fromkeys(sources.values()) if not Path(source).is_absolute()]
+    published = [source for source in dict.fromkeys(sources.values()) if re.fullmatch(r"[\w.-]+(/[\w.-]+)?", source)]
     header = {"library_name": "anytune", "tags": ["anytune"]} | ({"base_model": published} if published else {})
     bases = [
-        f"| {name} | {source if source in published else f'{Path(source).name} (a local folder)'} |"
+        f"| {name} | {source if source in published else f'{Path(source).name} (not on the hub)'} |"
         for name, source in sources.items()
     ]
     stages = [f"| {stage.stage or ''} | {stage.steps} | {', '.join(stage.trained)} |" for stage in manifest.stages]

@@ -9,12 +9,13 @@ from typing import Any
 from anytune.data.files import size_of
 from anytune.data.formats import nextgpt
 from anytune.data.formats.chats import chat, has_media
-from anytune.data.formats.columns import ANSWERS, CONVERSATIONS, PROMPTS, RIVALS, Fields, choose, plain_name
+from anytune.data.formats.columns import ANSWERS, CONVERSATIONS, PROMPTS, RIVALS, Fields, choose, plain_name, take
 from anytune.data.formats.flat import flat
 from anytune.data.formats.pairs import Pairing
 from anytune.data.items import ItemReader, is_bytes, modality_of_item
 from anytune.data.rows import to_sample
 from anytune.data.sample import Sample
+from anytune.data.senses import Senses
 from anytune.data.values import as_items, is_blank, unpacked
 from anytune.errors import AnytuneError, closest
 from anytune.options import MAX_NESTING, MAX_ROW_BYTES, MODALITIES, DataSet, TrainOptions
@@ -36,6 +37,7 @@ class RowReader:
     allow_urls: bool = False
     max_row_bytes: int = MAX_ROW_BYTES
     max_nesting: int = MAX_NESTING
+    senses: Senses = ()
     mapped: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
     _layouts: dict[tuple[Any, ...], list[str | None]] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class RowReader:
         columns = {**options.columns, **(data.columns if data else {})}
         ignored = frozenset(map(plain_name, options.ignore_columns))
         limits = options.allow_urls, options.max_row_bytes, options.max_nesting
-        return cls(Pairing.of(options), columns, ignored, root, *limits)
+        return cls(Pairing.of(options), columns, ignored, root, *limits, options.own_senses)
 
     def samples(self, row: Any, origin: str, folder: Path = Path(), is_prompt: bool = False) -> list[Sample]:
         """`folder` is where the row's file is. A row with several captions or directions gives several."""
@@ -58,12 +60,14 @@ class RowReader:
                 fields.pop("id", fields.pop("key", None)),
                 fields.pop("tools", fields.pop("functions", None)),
             )
+            common = {"id": identifier, "tools": tools}
+            if self.senses:
+                common |= self._take_own_senses(fields)
             rows = self._canonical(fields)
             if fields:
                 self._check_leftovers(fields, row, rows[0])
             items = ItemReader(self.media_root or folder, self.max_row_bytes * self.allow_urls)
-            common = {"id": identifier, "tools": tools}
-            return [to_sample(one | common, origin, items, self.max_nesting, is_prompt) for one in rows]
+            return [to_sample(one | common, origin, items, self.max_nesting, is_prompt, self.senses) for one in rows]
         except RecursionError as error:
             raise AnytuneError(f"{origin}: it nests too deeply") from error
         except AnytuneError as error:
@@ -86,6 +90,16 @@ class RowReader:
         self.mapped.update(roles.values())
         hidden = self.ignored.union(*(RIVALS[role] for role in roles.values()))
         return [roles.get(name, None if name in hidden else name) for name in names]
+
+    def _take_own_senses(self, fields: Fields) -> dict[str, list[Any]]:
+        """As with other media, a row that is no conversation need not have the markers, or any question."""
+        listed = {sense: as_items(take(fields, (f"{sense}s", sense), sense)) for sense in self.senses}
+        name = choose(fields, PROMPTS, "prompt") or "prompt"
+        if fields.keys().isdisjoint(CONVERSATIONS) and isinstance(question := fields.get(name) or "", str):
+            for sense in (sense for sense, items in listed.items() if items and f"<{sense}>" not in question):
+                wording = "{media} " + question if question else self.pairing.to_text.replace("{modality}", sense)
+                fields[name] = question = wording.replace("{media}", f"<{sense}>" * len(listed[sense]), 1)
+        return {f"{sense}s": items for sense, items in listed.items()}
 
     def _canonical(self, fields: Fields) -> list[dict[str, Any]]:
         name = choose(fields, CONVERSATIONS, "messages")
@@ -151,11 +165,11 @@ def _has_media(row: dict[str, Any]) -> bool:
     return any(row.get(f"{modality}s") for modality in MODALITIES) or any(map(has_media, as_items(row["messages"])))
 
 
-def parse_prompt(row: Any, origin: str) -> Sample:
+def parse_prompt(row: Any, origin: str, senses: Senses = ()) -> Sample:
     """A conversation that waits for an answer. Its media paths are relative to the working directory."""
     if isinstance(row, Mapping) and not row.keys() & set(CONVERSATIONS):
         raise AnytuneError(f'{origin}: it should have "messages"')
-    sample = RowReader().samples(row, origin, is_prompt=True)[0]
+    sample = RowReader(senses=senses).samples(row, origin, is_prompt=True)[0]
     try:
         for file in (file for item in sample.media for file in item.files):
             size_of(file)

@@ -38,6 +38,8 @@ class Site:
     dtype: torch.dtype
     budget: Budget
     caches: bool
+    trusts: bool = False
+    """Whether a model that is loaded late may run code of its own."""
 
     @property
     def cache_dir(self) -> Path:
@@ -71,6 +73,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def decode(self, conditioning: Tensor, sampling: Sampling, seed: int | None) -> GeneratedMedia: ...
+
+    def base_folders(self) -> dict[str, Path]:
+        """As the model's method of this name."""
+        return {}
 
     def rest(self) -> None:
         """Ends a stretch of work: writes the cache, and leaves the device to training."""

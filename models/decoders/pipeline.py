@@ -58,6 +58,9 @@ class Pipeline(Decoder):
         with self._loading():
             return Path(self.source if self.kind and Path(self.source).is_dir() else self.kind.download(self.source))
 
+    def base_folders(self) -> dict[str, Path]:
+        return {self.source: self.folder}
+
     def fingerprint(self) -> str:
         if not (encoders := sorted(self.folder.glob("text_encoder*"))):
             raise self.error("it has no text encoder")

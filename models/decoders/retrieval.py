@@ -18,7 +18,7 @@ from anytune.data.library import Library
 from anytune.errors import AnytuneError
 from anytune.models.decoders.base import Decoder, Site
 from anytune.models.fingerprint import weights_fingerprint
-from anytune.models.pretrained import load
+from anytune.models.pretrained import folder_of, load, trusting
 from anytune.options import Sampling
 
 
@@ -36,12 +36,14 @@ class SentenceEncoder:
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, bool]:
-        model = load(AutoModel, self.source, "retrieval encoder", dtype=torch.float32).requires_grad_(False).eval()
+        with trusting(self._site.trusts):
+            model = load(AutoModel, self.source, "retrieval encoder", dtype=torch.float32).requires_grad_(False).eval()
+            tokenizer = load(AutoTokenizer, self.source, "retrieval tokenizer")
         uses_first_token = False
         with suppress(OSError):  # sentence-transformers keeps a model's pooling here
             pooling = json.loads(Path(cached_file(self.source, "1_Pooling/config.json")).read_text())
             uses_first_token = bool(pooling.get("pooling_mode_cls_token")) or pooling.get("pooling_mode") == "cls"
-        return load(AutoTokenizer, self.source, "retrieval tokenizer"), model.to(self._site.device), uses_first_token
+        return tokenizer, model.to(self._site.device), uses_first_token
 
     def __call__(self, captions: list[str]) -> Tensor:
         tokenizer, model, uses_first_token = self._parts
@@ -65,6 +67,10 @@ class Retrieval(Decoder):
 
     def fingerprint(self) -> str:
         return self._encoder.fingerprint()
+
+    def base_folders(self) -> dict[str, Path]:
+        self._encoder(["a"])  # downloads all that it needs
+        return {self.encoder_source: folder_of(self.encoder_source)}
 
     def settings(self) -> Any:
         return "retrieval"

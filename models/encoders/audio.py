@@ -128,7 +128,7 @@ class WhisperEncoder(AudioEncoder):
         """Whisper's own forward pass, which refuses any input shorter than its window, with sliced positions."""
         tower = self.tower
         state = F.gelu(tower.conv2(F.gelu(tower.conv1(inputs["input_features"])))).transpose(1, 2)
-        states = [state + tower.embed_positions.weight[: state.shape[1]]]
+        states = [state + tower.embed_positions(torch.arange(state.shape[1], device=state.device))]
         for layer in tower.layers:
             states.append(layer(states[-1], attention_mask=None))
         states[-1] = tower.layer_norm(states[-1])

@@ -39,7 +39,7 @@ class Reader(Protocol):
 
 
 class Encoder(nn.Module, ABC):
-    """A frozen tower from transformers, and the pooling that turns its output into one row for each token."""
+    """A tower, and the pooling that turns its output into one row for each token."""
 
     reader: Reader
     width: int
@@ -57,11 +57,23 @@ class Encoder(nn.Module, ABC):
         # Dropout or masking would make cached and fresh features differ.
         return super().train(False)
 
-    @torch.no_grad()
+    @property
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters())
+
     def forward(self, items: Sequence[RawInput]) -> list[Tensor]:
         """For each item, tokens x width."""
         states = iter(self.encode_pieces([piece for item in items for piece in item.pieces]))
         return [self.pool(item, [next(states) for _ in item.pieces]) for item in items]
+
+    def keep_in_step(self, items: Sequence[RawInput]) -> Tensor:
+        """Before `items`, makes up the passes that other ranks will have more of. Returns no rows, with a gradient."""
+        weight, passes = next(self.tower.parameters()), len(_passes([piece for item in items for piece in item.pieces]))
+        most = torch.tensor(max(passes, 1), device=weight.device)
+        if hasattr(weight, "ds_id"):  # ZeRO-3 counts calls, and the other stages only need a gradient
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        nothing = torch.zeros(0, self.width, dtype=weight.dtype, device=weight.device)
+        return sum((self.encode_pieces([self._blank])[0].sum() for _ in range(int(most) - passes)), nothing)
 
     @abstractmethod
     def pool(self, item: RawInput, states: list[Tensor]) -> Tensor: ...
@@ -78,26 +90,17 @@ class Encoder(nn.Module, ABC):
         return hidden_states[layer]
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[Tensor]:
-        """Only pieces of one shape share a pass. Padding would make features depend on their neighbours."""
-        weight = next(self.tower.parameters())
-        by_shape = defaultdict(list)
-        for index, piece in enumerate(pieces):
-            by_shape[tuple(tensor.shape for tensor in piece.tensors.values())].append(index)
+        weight = next(self.tower.parameters(), torch.zeros(0))  # a plug-in may have none
         states: dict[int, Tensor] = {}
-        for alike in by_shape.values():
-            for start in range(0, len(alike), _PIECES_PER_PASS):
-                indices = alike[start : start + _PIECES_PER_PASS]
-                joined = {name: torch.cat([pieces[i].tensors[name] for i in indices]) for name in pieces[0].tensors}
-                inputs = {
-                    name: tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)
-                    for name, tensor in joined.items()
-                }
-                states.update(zip(indices, self.run_tower(inputs), strict=True))
+        for indices in _passes(pieces):
+            joined = {name: torch.cat([pieces[i].tensors[name] for i in indices]) for name in pieces[0].tensors}
+            states.update(zip(indices, self.run_tower(moved(joined, weight.device, weight.dtype)), strict=True))
         return [states[index] for index in range(len(pieces))]
 
     @torch.no_grad()
     def probe(self, piece: Piece) -> Tensor:
         """The tower's output for a blank input, which tells its sizes and shows that it runs."""
+        self._blank = piece
         try:
             state = self.encode_pieces([piece])[0]
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -105,3 +108,16 @@ class Encoder(nn.Module, ABC):
         if not state.isfinite().all():
             raise AnytuneError("its output is not finite; the files lack weights that it needs, or it overflows")
         return state
+
+
+def moved(inputs: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: tensor.to(device, dtype if tensor.is_floating_point() else None) for name, tensor in inputs.items()}
+
+
+def _passes(pieces: Sequence[Piece]) -> list[list[int]]:
+    """Only pieces of one shape share a pass. Padding would make features depend on their neighbours."""
+    by_shape = defaultdict(list)
+    for index, piece in enumerate(pieces):
+        by_shape[tuple(tensor.shape for tensor in piece.tensors.values())].append(index)
+    size = _PIECES_PER_PASS
+    return [alike[start : start + size] for alike in by_shape.values() for start in range(0, len(alike), size)]

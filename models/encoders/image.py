@@ -21,7 +21,7 @@ from anytune.data.video import load_timed_frames
 from anytune.errors import AnytuneError
 from anytune.models.encoders.base import DEFAULT_STACK, Encoder, Piece, RawInput
 from anytune.models.pretrained import load
-from anytune.options import Modality, Recipe
+from anytune.options import BuiltIn, Recipe
 
 _DEFAULT_FRAME_TOKENS = 16
 _MOST_ELONGATED = 32
@@ -69,7 +69,7 @@ class VideoReader:
 class ImageEncoder(Encoder):
     """Averages the patch grid down to tokens x stack cells, and joins each block of `stack` cells into a token."""
 
-    modality: Modality = "image"
+    modality: BuiltIn = "image"
 
     def __init__(self, tower: Any, recipe: Recipe) -> None:
         super().__init__(tower, recipe.layer.get(self.modality))
@@ -122,7 +122,7 @@ class ImageEncoder(Encoder):
 class VideoEncoder(ImageEncoder):
     """Frames in order, each pooled as an image is, with its time appended as sines and cosines."""
 
-    modality: Modality = "video"
+    modality: BuiltIn = "video"
 
     def __init__(self, tower: Any, recipe: Recipe) -> None:
         super().__init__(tower, recipe)

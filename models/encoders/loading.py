@@ -11,8 +11,10 @@ from anytune.errors import AnytuneError
 from anytune.models.encoders.audio import audio_encoder
 from anytune.models.encoders.base import Encoder
 from anytune.models.encoders.image import ImageEncoder, VideoEncoder
+from anytune.models.encoders.plugin import PluginEncoder
 from anytune.models.pretrained import load
 from anytune.options import Modality, Recipe
+from anytune.plugins import is_plugin
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,21 @@ _SENSES: dict[Modality, _Sense] = {
 
 
 def load_encoders(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> dict[Modality, Encoder]:
-    """Always in the order of `_SENSES`. Modalities that name one model share its weights."""
+    """Always in the same order. Modalities that name one model share its weights."""
     models: dict[str, Any] = {}
     absent: list[torch.Tensor] = []
-    encoders = {}
-    for modality, sense in _SENSES.items():
+    encoders: dict[Modality, Encoder] = {}
+    for modality in (*_SENSES, *recipe.own_senses):
         if (source := recipe.encoders.get(modality)) is None:
+            continue
+        if is_plugin(source, "encoder"):
+            encoders[modality] = PluginEncoder(modality, recipe, device, dtype)
             continue
         if source not in models:
             models[source], lacking = _load_model(source, f"{modality} encoder", dtype)
             absent += lacking
         try:
+            sense = _SENSES[modality]
             encoders[modality] = sense.make(_tower(models[source], sense).to(device), recipe)
         except AnytuneError as error:
             raise AnytuneError(f"cannot use {source} as the {modality} encoder: {error}") from error

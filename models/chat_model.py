@@ -1,0 +1,112 @@
+"""What the composed model and native models share: an LM from transformers, its loss, and its replies."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
+from anytune.models.batch import IGNORE, Example, TokenBatch
+from anytune.models.exporting import merge_lora, write_adapter, write_lm
+from anytune.models.fingerprint import values_fingerprint
+from anytune.models.generation import Generator
+from anytune.models.layouts import Abilities, Layout
+from anytune.models.pretrained import folder_of
+from anytune.models.processor import Processor
+from anytune.models.protocol import Component, Reply, StepOutput, TextListener, TunableModel
+from anytune.options import Modality, Recipe, Sampling
+
+
+class Pass(NamedTuple):
+    logits: Tensor
+    """labels x vocabulary, with a further column for each decoder."""
+    targets: Tensor
+    other_losses: dict[str, Tensor]
+
+
+class ChatModel(TunableModel):
+    processor: Processor
+    recipe: Recipe
+
+    def __init__(
+        self, lm: Any, processor: Processor, abilities: Abilities, recipe: Recipe, components: list[Component]
+    ) -> None:
+        super().__init__()
+        self.lm, self.processor, self.abilities, self.recipe = lm, processor, abilities, recipe
+        self._components = components
+        self._generator = Generator(lm, processor.chat, processor.filler_id, processor.signal_ids)
+
+    @abstractmethod
+    def _run(self, examples: Sequence[Example]) -> Pass: ...
+
+    @abstractmethod
+    def _answer(
+        self, prompts: list[Example], sampling: Sampling, lockstep: bool, listener: TextListener | None
+    ) -> list[Reply]: ...
+
+    def components(self) -> list[Component]:
+        return self._components
+
+    def forward(self, batch: TokenBatch) -> StepOutput:
+        # An empty batch still passes through every module.
+        logits, targets, others = self._run(batch.examples or (Example([self.processor.filler_id] * 2, [IGNORE] * 2),))
+        losses = {"lm": F.cross_entropy(logits.float(), targets, reduction="sum"), **others}
+        correct = (logits.argmax(dim=1) == targets).sum()
+        return StepOutput(losses, {"accuracy": (100.0 * correct, len(targets))})
+
+    def labelled_logits(self, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        return self._run(batch.examples)[:2]
+
+    @torch.no_grad()
+    def generate(
+        self, samples: Sequence[Sample], sampling: Sampling, lockstep: bool, listener: TextListener | None = None
+    ) -> list[Reply]:
+        for modality in sorted(set(sampling.force) - set(self.makes)):
+            raise AnytuneError(f"{modality} cannot be forced, as the model has no decoders.{modality}")
+        prompts = [self.processor.prompt(sample) for sample in samples]
+        groups = [prompts] if self.abilities.pads_left else [[prompt] for prompt in prompts]
+        return [reply for group in groups for reply in self._answer(group, sampling, lockstep, listener)]
+
+    def _follow_weights(self, modality: Modality, weights: Sequence[Tensor], loaded: Collection[Tensor]) -> None:
+        """Features of weights that an earlier stage has tuned are cached apart from those of the published ones."""
+        if any(tensor in loaded for tensor in weights):
+            caches = self.processor.caches
+            caches[modality] = caches[modality].after_change(values_fingerprint(weights))
+
+    def checkpoint_activations(self) -> None:
+        if not self.lm.supports_gradient_checkpointing:
+            raise AnytuneError(f"{type(self.lm).__name__} has no activation checkpointing")
+        enable = getattr(self.lm, "activation_checkpointing_enable", None) or self.lm.gradient_checkpointing_enable
+        # The reentrant kind gives a layer's LoRA no gradient unless the layer's input needs one.
+        enable({"use_reentrant": False})
+        self.lm.disable_input_require_grads()
+
+    def save_assets(self, folder: Path) -> None:
+        self.processor.chat.tokenizer.save_pretrained(folder)
+        self.lm.config.save_pretrained(folder)
+
+    def base_folders(self) -> dict[str, Path]:
+        return {str(self.recipe.llm): folder_of(str(self.recipe.llm))}
+
+    def export_lm(self, folder: Path, tuned: Collection[Tensor], merged: bool) -> None:
+        if merged:
+            merge_lora(self.lm)
+            self._add_token_rows()
+            write_lm(self.lm, self._generator.published_config, self._generator.stop_ids, folder)
+        else:
+            write_adapter(self.lm, self.recipe, self._components, tuned, folder)
+        self.processor.chat.tokenizer.save_pretrained(folder)
+
+    def _add_token_rows(self) -> None:
+        """Puts into the LM's vocabulary whatever tokens live beside it."""
+
+
+def labels_of(examples: Sequence[Example], layout: Layout) -> tuple[Tensor, Tensor]:
+    """The slots that have a label, and their labels."""
+    targets = torch.tensor([target for example in examples for target in example.targets])
+    return torch.cat(layout.slots)[targets != IGNORE], targets[targets != IGNORE]

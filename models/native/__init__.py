@@ -1,0 +1,1 @@
+"""Models from transformers that have senses of their own."""

@@ -1,0 +1,15 @@
+"""First weights that can be made again."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def seeded(seed: int, component: str) -> Iterator[None]:
+    """A component's first weights depend on the seed and its name, not on what else the model has."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(zlib.crc32(f"{seed} {component}".encode()))
+        yield
