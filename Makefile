@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # Tiny models gain nothing from threads, and threads that wait for a busy core are very slow.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
-.PHONY: install demo any-to-any test lint check-install
+.PHONY: install demo any-to-any bench gpu-check test lint check-install
 
 install: $(INSTALLED)
 
@@ -21,6 +21,23 @@ demo: $(INSTALLED)
 any-to-any: $(INSTALLED)
 	$(if $(SPOKEN),,$(error give a folder of Free Spoken Digit recordings, as in: make any-to-any SPOKEN=recordings))
 	$(BIN)/python examples/any_to_any/run.py "$(SPOKEN)"
+
+# Each contender gets an environment with only what it needs, and the same versions of what both use.
+.venv-bench/anytune/.installed: PACKAGES := --editable .
+.venv-bench/trl/.installed: PACKAGES := "trl==1.20.*" peft pillow
+.venv-bench/%/.installed: setup.cfg constraints.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt $(PACKAGES)
+	touch $@
+
+bench: .venv-bench/anytune/.installed .venv-bench/trl/.installed
+	.venv-bench/anytune/bin/python benchmarks/speed/against_trl.py --trl_python .venv-bench/trl/bin/python $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no GPU')"
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m gpu
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/speed/at_scale.py $(ARGS)
 
 test: $(INSTALLED)
 	$(PYTEST) --dist loadfile $(ARGS)

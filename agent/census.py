@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anytune.agent.engine import full_shape
 from anytune.agent.inventory import OTHER, Entry, take_inventory
+from anytune.console import table
 from anytune.models.protocol import TunableModel
 
 
@@ -29,11 +30,10 @@ class Census(Count):
 
     def __str__(self) -> str:
         cells = [("component", "total", "trainable", "%", "size")] + [
-            (row.name, f"{row.total:,}", f"{row.trainable:,}", f"{row.percent:.2f}", _size(row.bytes))
+            (row.name, f"{row.total:,}", f"{row.trainable:,}", f"{row.percent:.2f}", size_in_words(row.bytes))
             for row in [*self.components, self]
         ]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells)
+        return table(cells)
 
 
 def take_census(model: TunableModel) -> Census:
@@ -65,7 +65,7 @@ def _bytes(tensor: Tensor) -> int:
     return size
 
 
-def _size(count: int) -> str:
+def size_in_words(count: int) -> str:
     for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= factor:
             return f"{count / factor:.1f} {unit}"

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
@@ -33,7 +34,8 @@ def _deepspeed() -> Any:
         import deepspeed
 
     # On a CPU it would compile this for minutes, or fail without a compiler. Gloo does the same job.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Nothing else reads the table, and filling it takes over a second.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     handler = ConsoleHandler()
     handler.addFilter(lambda record: not any(noise in record.getMessage() for noise in _NOISE))
     logging.getLogger("DeepSpeed").handlers = [handler]
@@ -63,7 +65,8 @@ def start_engine(
             _deepspeed().utils.set_z3_leaf_module(layer, True)
     _deepspeed().utils.groups.mpu = mpu  # it would keep an earlier engine's
     try:
-        with redirect_stdout(sys.stderr):
+        # DeepSpeed marks an optimizer that is not in use for compiling, which would import the whole compiler.
+        with redirect_stdout(sys.stderr), patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
             engine, *_ = _deepspeed().initialize(
                 model=_PartitionedPart(model, whole) if whole and settings.zero_stage == 3 else model,
                 model_parameters=parts.groups if parts.optimizer is None else None,

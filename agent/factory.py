@@ -1,6 +1,6 @@
 """Models for this machine's device, from options or from a checkpoint. Transformers is imported only when needed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,17 @@ from anytune.agent.ds_config import choose_precision, loading_config
 from anytune.agent.ds_json import read_ds_config
 from anytune.agent.engine import prepare_deepspeed
 from anytune.agent.inventory import take_inventory
+from anytune.agent.out_of_memory import advising
 from anytune.agent.ranks import DTYPES, Ranks, find_device, find_hardware
 from anytune.config import merge
+from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.models.own import build_own
 from anytune.models.protocol import TunableModel
-from anytune.options import TrainOptions
+from anytune.options import Precision, TrainOptions
 
 if TYPE_CHECKING:
+    from anytune.models.footprint import Footprint
     from anytune.models.preview import Preview
 
 
@@ -60,6 +63,7 @@ def rebuild_model(
     return model
 
 
+@advising("loading the model")
 def _build(
     options: TrainOptions,
     device: torch.device,
@@ -88,6 +92,20 @@ def build_preview(options: TrainOptions) -> "Preview":
     from anytune.models.build import assemble_preview
 
     return assemble_preview(options, torch.device("cpu"), torch.float32)
+
+
+def build_hollow(
+    options: TrainOptions, precision: Precision, samples: Iterable[Sample], for_gpu: bool
+) -> tuple[TunableModel, "Footprint"]:
+    """The model without its weights, and what it would take to train it on `samples`."""
+    from anytune.models.build import assemble
+    from anytune.models.footprint import Footprint
+    from anytune.models.hollow import Rehearsal
+
+    uncached = options.model_copy(update={"cache_features": False})
+    with Rehearsal():
+        model = assemble(uncached, torch.device("cpu"), DTYPES[precision], None, {}, None, is_hollow=True)
+    return model, Footprint(model, samples, "cuda" if for_gpu else "cpu")
 
 
 def _dtype(options: TrainOptions) -> torch.dtype:

@@ -1,5 +1,6 @@
 """A run's data on its way to the model: checked and cached before step 1, and then loaded ahead of each update."""
 
+import time
 import zlib
 from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import islice
@@ -19,6 +20,7 @@ from anytune.data.sample import Sample
 from anytune.data.sets import Entry, unused_columns
 from anytune.data.workers import ahead, worker_count
 from anytune.errors import AnytuneError, plural
+from anytune.models.fast.threads import work_alone
 from anytune.models.protocol import Batch, TunableModel
 
 
@@ -30,6 +32,7 @@ class Feed:
     ) -> None:
         self._model, self._plan, self._ranks = model, plan, ranks
         self._workers = worker_count(plan.options.workers)
+        self.preparing_seconds = 0.0
         self._compare([(data.identity, data.left_out) for data in (plan.data, plan.val)])
         self.bad_rows = BadRows(plan.options.skip_bad_rows, ranks, list_bad)
         self.bad_rows.handle(plan.problems)
@@ -46,7 +49,9 @@ class Feed:
     def prepare(self) -> set[str]:
         """Before step 1. Returns the components that no row trains."""
         model, both = self._model.to(self._ranks.device), (self._plan.data, self._plan.val)
+        start = time.perf_counter()
         found = [preflight.check_rows(model, data.entries, self._ranks, self._workers) for data in both]
+        self.preparing_seconds = float(self._ranks.table([time.perf_counter() - start]).max())
         self.bad_rows.handle([problem for problems, _ in found for problem in problems.values()])
         for data, (problems, _) in zip(both, found, strict=True):
             data.survey.problems |= problems
@@ -84,6 +89,8 @@ class Feed:
         """This rank's share of each."""
 
         def load_share(update: Update) -> Loaded:
+            if self._workers:
+                work_alone()
             return load(self._model.processor, self._ranks.share(update.entries))._replace(cursor=update.cursor)
 
         return ahead(load_share, updates, self._workers)

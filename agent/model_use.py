@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from anytune.agent.out_of_memory import advising
 from anytune.models.protocol import TunableModel
 
 
@@ -16,7 +17,11 @@ class ModelUse:
 
     @contextmanager
     def __call__(self, training: bool) -> Iterator[None]:
-        with self._busy, torch.set_grad_enabled(training):
+        with (
+            self._busy,
+            torch.set_grad_enabled(training),
+            advising("training" if training else "validating or answering"),
+        ):
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)  # each thread has a current device of its own
             if self._model.root.training != training:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from anytune.agent.inventory import is_sharded, take_inventory
+from anytune.agent.out_of_memory import advising
 from anytune.agent.ranks import Ranks
 from anytune.console import log, progress_bar
 from anytune.data.corpus import Selection
@@ -51,6 +52,7 @@ def _trainable_components(model: TunableModel) -> set[str]:
     return {entry.component.name for entry in take_inventory(model).values() if entry.tensor.requires_grad}
 
 
+@advising("encoding media")
 def check_rows(
     model: TunableModel, entries: Selection, ranks: Ranks, workers: int
 ) -> tuple[dict[int, Problem], set[str]]:

@@ -28,6 +28,7 @@ from anytune.agent.inventory import take_inventory
 from anytune.agent.model_use import ModelUse
 from anytune.agent.optimization import OwnScheduler, plan_optimization
 from anytune.agent.optimizer_state import OptimizerState
+from anytune.agent.out_of_memory import advising
 from anytune.agent.passes import Tally, evened, forward_pass
 from anytune.agent.plan import RunPlan
 from anytune.agent.prediction import Predictor
@@ -90,6 +91,7 @@ class Training:
     def settings(self) -> EngineSettings:
         return self.plan.settings
 
+    @advising("starting the engine")
     def _start_engine(self, optimizer: Optimizer | None, scheduler: OwnScheduler | None, mpu: Any) -> None:
         model, options = self.model.to(self.ranks.device), self.options
         preflight.check_shards(model, self.ranks)
@@ -191,7 +193,7 @@ class Training:
                 f"{state.skipped_in_a_row} steps in a row were skipped, up to step {state.step}: {outcome.fault}. "
                 "Mend those rows, or try a lower lr or another precision; max_skipped_steps sets this limit"
             )
-        return outcome.figures
+        return outcome.figures | ({"time/preparing": self.feed.preparing_seconds} if state.step == 1 else {})
 
     def _start_own_loop(self) -> None:
         if idle := [name for name in _ONLY_IN_FIT if getattr(self.options, name)]:

@@ -31,15 +31,27 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.seconds = dict.fromkeys(_PHASES, 0.0)
+        self._spans: list[tuple[str, Any, Any]] = []
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = self._now()
         yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # or the time would go to whichever phase next waits for the GPU
-        self.seconds[phase] += time.perf_counter() - start
+        self._spans.append((phase, start, self._now()))
+
+    def seconds(self) -> dict[str, float]:
+        if is_on_gpu := self.device.type == "cuda":
+            self._now().synchronize()
+        totals = dict.fromkeys(_PHASES, 0.0)
+        for phase, start, end in self._spans:
+            totals[phase] += start.elapsed_time(end) / 1000 if is_on_gpu else end - start
+        return totals
+
+    def _now(self) -> Any:
+        """A GPU notes the time when it gets there, so that the host need not wait for it between phases."""
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,7 @@ class Accumulation:
             fault = f"the gradient is not finite for the batch of {_named(origins, ranks)}"
 
         own: dict[str, float] = {"tokens": sum(part.tokens for part, _ in self.added)}
-        own |= {f"time/{phase}": seconds for phase, seconds in watch.seconds.items()}
+        own |= {f"time/{phase}": seconds for phase, seconds in watch.seconds().items()}
         means = dict(zip(own, ranks.table(list(own.values())).mean(dim=0).tolist(), strict=True))
         if tokens := means.pop("tokens") * ranks.data_size:
             figures["tokens_per_second"] = tokens / sum(means.values())

@@ -1,5 +1,6 @@
 """The command line. Anything slow to import is imported after the flags have been checked."""
 
+import gc
 import io
 import json
 import os
@@ -16,13 +17,16 @@ from anytune.agent.arguments import resolve_options
 from anytune.agent.checkpoints.reading import find_checkpoint
 from anytune.agent.stages import read_stages, unstarted
 from anytune.config import merge
+from anytune.console import is_first_rank
 from anytune.errors import AnytuneError, plural, suggestion
 from anytune.flags import Parser
-from anytune.options import MODALITIES, Recipe, Sampling, TrainOptions
+from anytune.options import MODALITIES, Planning, Recipe, Sampling, TrainOptions
 
 _CHECKPOINT_HELP = "A checkpoint's folder or URL, or a run's save_path for its last checkpoint."
 _CONFIG_HELP = "A YAML or JSON file whose keys are the flags of anytune train. Flags win over it."
 _RELOCATIONS = ("model", "llm", "encoders", "decoders", "retrieval_encoder", "precision", "trust_remote_code")
+# Imports make a million objects that stay, and Python would look for garbage among them after every 700.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _OF_PREDICT = ("prompt", "system", "output", "help")
 _READING = (
     *("media_root", "columns", "ignore_columns", "stage", "pair_direction", "pair_prompts"),
@@ -42,6 +46,7 @@ def train(parser: Parser, arguments: Sequence[str]) -> None:
         if options and (missing := [f"--{name}" for name in needed if not getattr(options, name)]):
             parser.error(f"missing {', '.join(missing)}")
 
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from anytune.agent.launch import train_one, train_stages
 
     train_one(options) if options else train_stages(stages or [])
@@ -151,6 +156,45 @@ def export(parser: Parser, arguments: Sequence[str]) -> None:
     print(output)
 
 
+def plan(parser: Parser, arguments: Sequence[str]) -> None:
+    """Predict a run's memory under each preset and the size of its checkpoints, without loading weights."""
+    parser.usage = "%(prog)s --llm X [--data X] [options]"
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+    parser.add_argument("--json", action="store_true", help="Print JSON, a line for each stage, and not a table.")
+    parser.add_options(Planning)
+    parser.add_options(TrainOptions)
+    values = parser.values(arguments)
+    as_json = values.pop("json", False)
+    asked = Planning(**{name: values.pop(name) for name in Planning.model_fields if name in values})
+    runs = _runs(values)
+    if not all(options.llm or options.is_own_model for options in runs):
+        parser.error("missing --llm")
+    if asked.time and not all(options.data for options in runs):
+        parser.error("--time needs --data")
+
+    from anytune.agent.forecast import Forecast
+    from anytune.agent.time_trial import estimate
+
+    forecasts = [Forecast(options, asked.ranks, asked.gpu_gb) for options in runs]  # before any trial takes memory
+    for number, (options, forecast) in enumerate(zip(runs, forecasts, strict=True), 1):
+        trial = estimate(options, asked.time) if asked.time else None
+        if is_first_rank() and as_json:
+            print(
+                json.dumps(forecast.to_dict() | ({"time": vars(trial) | {"seconds": trial.seconds}} if trial else {}))
+            )
+        elif is_first_rank():
+            print(_headed(f"{forecast}\n\n{trial}" if trial else str(forecast), number, len(runs)), flush=True)
+
+
+def _runs(values: dict[str, Any]) -> list[TrainOptions]:
+    stages = read_stages(values)
+    return [resolve_options(unstarted(one)) for one in stages] if stages else [resolve_options(values)]
+
+
+def _headed(report: str, number: int, runs: int) -> str:
+    return f"stage {number} of {runs}\n" * (runs > 1) + report + "\n" * (number < runs)
+
+
 def check(parser: Parser, arguments: Sequence[str]) -> None:
     """Report on data: its bad rows, what it holds, and how the model sees it."""
     parser.usage = "%(prog)s --data X [--llm X] [options]"
@@ -160,8 +204,7 @@ def check(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_options(TrainOptions)
     values = parser.values(arguments)
     is_quick, limit = values.pop("quick", False), sys.maxsize if values.pop("all", False) else 15
-    stages = read_stages(values)
-    runs = [resolve_options(unstarted(one)) for one in stages] if stages else [resolve_options(values)]
+    runs = _runs(values)
     if not all(options.data for options in runs):
         parser.error("missing --data")
 
@@ -170,7 +213,7 @@ def check(parser: Parser, arguments: Sequence[str]) -> None:
     bad = 0
     for number, options in enumerate(runs, 1):
         result = Check(options, is_quick)
-        _print(f"stage {number} of {len(runs)}\n" * bool(stages) + result.report(limit) + "\n" * (number < len(runs)))
+        _print(_headed(result.report(limit), number, len(runs)))
         bad += 0 if options.skip_bad_rows else len(result.problems)
     if bad:
         raise AnytuneError(f"the data has {plural(bad, 'bad row')}")
@@ -210,7 +253,7 @@ def _print(text: str) -> None:
 
 
 _COMMANDS: dict[str, Callable[[Parser, Sequence[str]], None]] = {
-    command.__name__: command for command in (train, predict, check, convert, census, export)
+    command.__name__: command for command in (train, predict, plan, check, convert, census, export)
 }
 
 

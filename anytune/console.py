@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -52,6 +53,12 @@ def progress_bar(total: int | None, description: str, unit: str, **settings: Any
         maxinterval=max(interval, 10.0),
         **settings,
     )
+
+
+def table(cells: Sequence[Sequence[str]]) -> str:
+    """Names in the first column, and figures in the others."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in cells)
 
 
 log = logging.getLogger("anytune")

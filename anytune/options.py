@@ -350,6 +350,17 @@ class TrainOptions(Recipe):
         return Recipe(**values)
 
 
+class Planning(Options):
+    """What `anytune plan` is asked."""
+
+    ranks: Annotated[list[Count], BeforeValidator(as_list)] = [1, 2, 4, 8]
+    """The numbers of ranks to plan for."""
+    gpu_gb: Positive | None = None
+    """Plan for GPUs with this many gigabytes each, and not for this machine."""
+    time: Count | None = None
+    """Also load the model, time this many updates on this machine, and estimate the whole run."""
+
+
 class Sampling(Options):
     """How a reply is drawn."""
 

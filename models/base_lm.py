@@ -8,10 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from anytune.console import log
 from anytune.models.decoders.base import Site
+from anytune.models.fast.seam import speed_up
 from anytune.models.fingerprint import digest, tokenizer_fingerprint, weights_fingerprint
+from anytune.models.hollow import hollowed
 from anytune.models.lora import add_lora
 from anytune.models.partitioned import partitioning
-from anytune.models.pretrained import load_lm
+from anytune.models.pretrained import load_lm, load_skeleton
 from anytune.models.probe import context_length
 from anytune.models.protocol import Component
 from anytune.models.quantizing import four_bit_settings, keep_trainable_through
@@ -28,6 +30,11 @@ class Setting:
     site: Site
     partition: dict[str, Any] | None
     """The DeepSpeed JSON by which to partition the LM as it loads."""
+    is_hollow: bool = False
+    """No weights are read, for a model that only sizes a run."""
+
+    def base_weights(self, source: str) -> dict[str, str]:
+        return {} if self.is_hollow else {"base weights": weights_fingerprint(source, self.site.cache_dir)}
 
 
 def open_lm(
@@ -35,23 +42,27 @@ def open_lm(
 ) -> Any:
     """`spared` names the layers that are not quantised; by default, the head."""
     source, device, dtype = str(options.llm), setting.site.device, setting.site.dtype
+    if setting.is_hollow:
+        return speed_up(hollowed(load_skeleton(source, kind), dtype))
     if options.quantize:
         keep_trainable_through(
             lm := load_lm(source, dtype, kind, **four_bit_settings(options.quantize, device, dtype, spared))
         )
-        return lm
+        return speed_up(lm)
     with partitioning(setting.partition):
-        return load_lm(source, dtype, kind).to(device)
+        return speed_up(load_lm(source, dtype, kind).to(device))
 
 
 def lora_component(lm: Any, options: TrainOptions, linears: dict[str, Any], setting: Setting) -> Component:
     with seeded(options.seed, "lora"), partitioning(setting.partition):  # by which PEFT knows to gather, for DoRA
-        return add_lora(lm, options, linears)
+        component = add_lora(lm, options, linears)
+    speed_up(lm)
+    return component
 
 
 def lm_component(lm: Any, recipe: Recipe, tokenizer: Any, setting: Setting) -> Component:
     identity = {
-        "base weights": weights_fingerprint(str(recipe.llm), setting.site.cache_dir),
+        **setting.base_weights(str(recipe.llm)),
         "tokenizer": tokenizer_fingerprint(tokenizer),
         "chat template": digest(tokenizer.chat_template),
         "quantize": recipe.quantize,

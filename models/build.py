@@ -19,6 +19,7 @@ from anytune.models.base_lm import (
 )
 from anytune.models.cache import FEATURES_VERSION, Budget, FeatureCache, default_cache_dir
 from anytune.models.chat import ChatFormat
+from anytune.models.chat_model import ChatModel
 from anytune.models.composed import ComposedModel
 from anytune.models.decoders.base import Decoder, Site
 from anytune.models.decoders.denoising import Denoiser
@@ -26,7 +27,7 @@ from anytune.models.decoders.loading import open_decoders
 from anytune.models.decoders.pipeline import Pipeline
 from anytune.models.encoders.base import Encoder, Reader
 from anytune.models.encoders.loading import load_encoders
-from anytune.models.fingerprint import digest, weights_fingerprint
+from anytune.models.fingerprint import digest
 from anytune.models.heads import OutputHead
 from anytune.models.lora import linears_that_text_passes
 from anytune.models.native.build import assemble_native, open_processor
@@ -38,7 +39,7 @@ from anytune.models.preview import Preview, StandInReader
 from anytune.models.probe import probe
 from anytune.models.processor import Processor
 from anytune.models.projector import Projector
-from anytune.models.protocol import Component, TunableModel
+from anytune.models.protocol import Component
 from anytune.models.seeding import seeded
 from anytune.models.signals import DEFAULT_SIGNAL_TOKENS, SignalIds, SignalTokens
 from anytune.models.targets import TargetReader
@@ -53,9 +54,10 @@ def assemble(
     tokenizer_folder: Path | None,
     known: Mapping[str, Mapping[str, Any]],
     partition: dict[str, Any] | None,
-) -> TunableModel:
+    is_hollow: bool = False,
+) -> ChatModel:
     """The model, with the components of its stage set to train. `known` holds a checkpoint's identities."""
-    setting = Setting(_site(options, device, dtype), partition)
+    setting = Setting(_site(options, device, dtype), partition, is_hollow)
     with trusting(options.trust_remote_code):
         if kind := native_class(options):
             return assemble_native(options, kind, setting)
@@ -89,13 +91,13 @@ def _compose(
     if recipe.lora_r:
         components.append(lora_component(lm, options, linears, setting))
 
-    encoders = load_encoders(recipe, site.device, site.dtype)
+    encoders = load_encoders(recipe, site.device, site.dtype, setting.is_hollow)
     warn_of_idle_options(recipe, {name for encoder in encoders.values() for name in encoder.settings})
     projectors, senses = {}, {}
     for modality, encoder in encoders.items():
         with seeded(options.seed, name := f"projector.{modality}"):
             projector = Projector(recipe.projector, encoder.width, lm.get_input_embeddings().embedding_dim)
-        projectors[modality], senses[modality] = projector, _encoder_component(modality, encoder, recipe, site)
+        projectors[modality], senses[modality] = projector, _encoder_component(modality, encoder, recipe, setting)
         projector.to(site.device).layers.to(site.dtype)
         identity = {"projector": recipe.projector.rpartition(":")[2]}  # a plug-in's file may move
         components += [senses[modality], Component(name, "projector", [projector], identity=identity)]
@@ -120,9 +122,9 @@ def _compose(
     return ComposedModel(lm, encoders, projectors, signals, outlets, processor, abilities, recipe, components).eval()
 
 
-def _encoder_component(modality: Modality, encoder: Encoder, recipe: Recipe, site: Site) -> Component:
+def _encoder_component(modality: Modality, encoder: Encoder, recipe: Recipe, setting: Setting) -> Component:
     is_code = (source := recipe.encoders[modality]) in recipe.plugins
-    identity = ({} if is_code else {"base weights": weights_fingerprint(source, site.cache_dir)}) | encoder.settings
+    identity = ({} if is_code else setting.base_weights(source)) | encoder.settings
     return Component(f"encoder.{modality}", "encoder", [encoder], source, identity, replicated=True, is_code=is_code)
 
 

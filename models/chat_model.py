@@ -1,7 +1,7 @@
 """What the composed model and native models share: an LM from transformers, its loss, and its replies."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.models.batch import IGNORE, Example, TokenBatch
 from anytune.models.exporting import merge_lora, write_adapter, write_lm
+from anytune.models.fast import loss
+from anytune.models.features import Encode
 from anytune.models.fingerprint import values_fingerprint
 from anytune.models.generation import Generator
 from anytune.models.layouts import Abilities, Layout
@@ -32,6 +34,7 @@ class Pass(NamedTuple):
 class ChatModel(TunableModel):
     processor: Processor
     recipe: Recipe
+    encode: Mapping[Modality, Encode]
 
     def __init__(
         self, lm: Any, processor: Processor, abilities: Abilities, recipe: Recipe, components: list[Component]
@@ -54,10 +57,22 @@ class ChatModel(TunableModel):
 
     def forward(self, batch: TokenBatch) -> StepOutput:
         # An empty batch still passes through every module.
-        logits, targets, others = self._run(batch.examples or (Example([self.processor.filler_id] * 2, [IGNORE] * 2),))
-        losses = {"lm": F.cross_entropy(logits.float(), targets, reduction="sum"), **others}
-        correct = (logits.argmax(dim=1) == targets).sum()
-        return StepOutput(losses, {"accuracy": (100.0 * correct, len(targets))})
+        examples = batch.examples or (Example([self.processor.filler_id] * 2, [IGNORE] * 2),)
+        if self.fuses_loss:
+            labels = torch.tensor([t for one in examples for t in one.targets if t != IGNORE], dtype=torch.long)
+            with loss.scoring(self.lm.get_output_embeddings(), labels) as scores:
+                _, targets, others = self._run(examples)
+            total, correct = scores
+        else:
+            logits, targets, others = self._run(examples)
+            total = F.cross_entropy(logits.float(), targets, reduction="sum")
+            correct = (logits.argmax(dim=1) == targets).sum()
+        return StepOutput({"lm": total, **others}, {"accuracy": (100.0 * correct, len(targets))})
+
+    @property
+    def fuses_loss(self) -> bool:
+        """Signal tokens add logits of their own."""
+        return self.abilities.ends_at_head and not self.makes and loss.fits(self.lm.get_output_embeddings())
 
     def labelled_logits(self, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         return self._run(batch.examples)[:2]

@@ -45,7 +45,7 @@ class ComposedModel(ChatModel):
         self.projectors: Any = nn.ModuleDict(dict(projectors.items()))
         self.signals: Any = nn.ModuleDict(dict(signals.items()))
         self.heads: Any = nn.ModuleDict({modality: outlet.head for modality, outlet in outlets.items()})
-        self.outlets, self.makes = outlets, tuple(outlets)
+        self.encode, self.outlets, self.makes = dict(encoders), outlets, tuple(outlets)
 
     def _run(self, examples: Sequence[Example]) -> Pass:
         layout = layouts.cheapest(examples, self.abilities, self.processor.filler_id, self.lm.dtype)

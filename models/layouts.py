@@ -18,6 +18,10 @@ class Abilities:
     """The longest row that may share a prefix, or 0 if none may."""
     pads_left: bool
     """Whether prompts of different lengths can be answered in one batch."""
+    sample_limit: int
+    """The longest example in a row whose attention goes by sample, or 0 if it cannot."""
+    ends_at_head: bool
+    """Whether the head's output is the logits, with no scale or cap after it."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,12 @@ class Layout:
     inputs: dict[str, Tensor]
     slots: list[Tensor]
     """For each example, where each of its tokens is in the flattened rows."""
+    segments: tuple[int, ...] = ()
+    """For attention by sample."""
 
     def inputs_on(self, device: torch.device) -> dict[str, Any]:
-        return {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        tensors = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        return {**tensors, "segments": self.segments} if self.segments else tensors
 
 
 def cheapest(examples: Sequence[Example], abilities: Abilities, pad_id: int, dtype: torch.dtype) -> Layout:
@@ -35,6 +42,8 @@ def cheapest(examples: Sequence[Example], abilities: Abilities, pad_id: int, dty
     if tokens > (abilities.pack_limit or 0):
         return padded(examples, pad_id)
     prefix = common_prefix(examples)
+    if max(len(example.ids) for example in examples) <= abilities.sample_limit:
+        return by_sample(examples, prefix, dtype)
     saved = prefix * (len(examples) - 1)
     if saved and tokens - saved <= abilities.prefix_limit:
         return packed_behind_prefix(examples, prefix, dtype)
@@ -62,20 +71,25 @@ def packed(examples: Sequence[Example]) -> Layout:
     return Layout({"input_ids": ids, "position_ids": positions}, list(torch.arange(sum(lengths)).split(lengths)))
 
 
-def packed_behind_prefix(examples: Sequence[Example], prefix: int, dtype: torch.dtype) -> Layout:
+def by_sample(examples: Sequence[Example], prefix: int, dtype: torch.dtype) -> Layout:
     """One row that holds the examples' common start, such as a system prompt, only once."""
     rests = [len(example.ids) - prefix for example in examples]
     ids = torch.tensor([examples[0].ids[:prefix] + [token for example in examples for token in example.ids[prefix:]]])
     positions = torch.cat([torch.arange(prefix), *(prefix + torch.arange(rest) for rest in rests)])[None]
-    owner = torch.arange(len(examples) + 1).repeat_interleave(torch.tensor([prefix, *rests]))  # 0 is the prefix
+    shared, *own = torch.arange(ids.shape[1]).split([prefix, *rests])
+    # Given a mask of four dimensions, transformers makes none.
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.zeros(1, 1, 1, 1, dtype=dtype)}
+    return Layout(inputs, [torch.cat([shared, slots]) for slots in own], (prefix, *rests))
+
+
+def packed_behind_prefix(examples: Sequence[Example], prefix: int, dtype: torch.dtype) -> Layout:
+    """The same row, for attention that needs a mask."""
+    row = by_sample(examples, prefix, dtype)
+    owner = torch.arange(len(examples) + 1).repeat_interleave(torch.tensor(row.segments))  # 0 is the prefix
     visible = ((owner[:, None] == owner) | (owner == 0)).tril()
     # Eager attention adds the mask to its scores, so a boolean one would be wrong without an error.
     mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-    shared, *own = torch.arange(ids.shape[1]).split([prefix, *rests])
-    return Layout(
-        {"input_ids": ids, "position_ids": positions, "attention_mask": mask[None, None]},
-        [torch.cat([shared, slots]) for slots in own],
-    )
+    return Layout(row.inputs | {"attention_mask": mask[None, None]}, row.slots)
 
 
 def common_prefix(examples: Sequence[Example]) -> int:

@@ -1,8 +1,9 @@
 """LoRA on the language model, through PEFT."""
 
 import re
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -13,7 +14,6 @@ from transformers.pytorch_utils import Conv1D
 from anytune.errors import AnytuneError, first_line, suggestion
 from anytune.models.pretrained import quiet_transformers
 from anytune.models.protocol import Component
-from anytune.models.quantizing import import_bitsandbytes
 from anytune.options import Recipe
 
 _ALL = "all-linear"
@@ -37,15 +37,20 @@ def add_lora(lm: Any, recipe: Recipe, linears: dict[str, nn.Module]) -> Componen
         target_modules="|".join(map(re.escape, targets)),
         fan_in_fan_out=all(isinstance(linears[name], Conv1D) for name in targets),
     )
-    import_bitsandbytes()  # before PEFT does
     try:
-        inject_adapter_in_model(config, lm)
+        with _without_bitsandbytes() if not recipe.quantize else nullcontext():
+            inject_adapter_in_model(config, lm)
     except ValueError as error:
         raise AnytuneError(f"cannot add LoRA to {recipe.llm}: {first_line(error)}") from error
     layers = [layer for layer in lm.modules() if isinstance(layer, LoraLayer)]
     modules = [part for layer in layers for part in (layer.lora_A, layer.lora_B, layer.lora_magnitude_vector)]
     settings = recipe.model_dump(include={"lora_r", "lora_alpha", "lora_rslora", "lora_dora"})
     return Component("lora", "lora", modules, identity=settings, starts_neutral=True)
+
+
+def _without_bitsandbytes() -> AbstractContextManager[Any]:
+    """PEFT would import it wherever it is installed, which takes a second."""
+    return patch.multiple("peft.tuners.lora.model", is_bnb_available=bool, is_bnb_4bit_available=bool)
 
 
 def linears_that_text_passes(lm: Any) -> dict[str, nn.Module]:

@@ -61,22 +61,30 @@ def load(kind: Any, source: str, what: str, **settings: Any) -> Any:
         raise AnytuneError(f"cannot load the {what} from {source}: {cause}") from error
 
 
+def load_model(kind: Any, source: str, what: str, dtype: torch.dtype, **settings: Any) -> tuple[Any, set[str]]:
+    """The frozen model, and the names of the weights that its files lack."""
+    # By default transformers may put kernels from the hub in place of layers, and does so anew at each change of mode.
+    model, report = load(kind, source, what, dtype=dtype, output_loading_info=True, use_kernels=False, **settings)
+    return model.requires_grad_(False).eval(), set(report["missing_keys"])
+
+
 def load_lm(source: str, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, **settings: Any) -> Any:
-    lm, report = load(kind, source, "language model", dtype=dtype, output_loading_info=True, **settings)
-    if report["missing_keys"]:
+    lm, missing = load_model(kind, source, "language model", dtype, **settings)
+    if missing:
         heading = f"{source} is not a whole causal language model; these weights would be random:"
-        raise AnytuneError(listing(heading, sorted(report["missing_keys"]), limit=5))
-    return lm.requires_grad_(False).eval()
+        raise AnytuneError(listing(heading, sorted(missing), limit=5))
+    return lm
 
 
-def load_skeleton(source: str, kind: Any = AutoModelForCausalLM) -> Any:
-    """The LM's shapes and settings, with no weights."""
-    config = load(AutoConfig, source, "language model")
+def load_skeleton(source: str, kind: Any = AutoModelForCausalLM, what: str = "language model") -> Any:
+    """A model's shapes and settings, with no weights."""
+    config = load(AutoConfig, source, what)
     try:
         with torch.device("meta"), quiet_transformers():
-            return kind.from_config(config, trust_remote_code=_TRUSTS.get())
+            is_auto = hasattr(kind, "from_config")
+            return kind.from_config(config, trust_remote_code=_TRUSTS.get()) if is_auto else kind(config)
     except ValueError as error:
-        raise AnytuneError(f"cannot load the language model from {source}: {first_line(error)}") from error
+        raise AnytuneError(f"cannot load the {what} from {source}: {first_line(error)}") from error
 
 
 def folder_of(source: str) -> Path:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anytune.errors import AnytuneError, first_line
 from anytune.models import layouts
 from anytune.models.batch import IGNORE, Example
+from anytune.models.fast import attention
 from anytune.models.layouts import Abilities, Layout
 from anytune.models.pretrained import quiet_transformers
 from anytune.models.taps import logits_at
@@ -30,7 +31,7 @@ def probe(lm: Any, pad_id: int) -> Abilities:
     with quiet_transformers(), torch.enable_grad():
         try:
             single = layouts.padded([subject], pad_id)
-            alone, _ = _run(lm, single, single.slots[0])
+            alone, ends_at_head = _reference(lm, single)
             _, looks_ahead = _run(lm, single, single.slots[0][:_PREFIX])
         except Exception as error:
             raise AnytuneError(f"the language model fails on a few tokens: {first_line(error)}") from error
@@ -47,11 +48,32 @@ def probe(lm: Any, pad_id: int) -> Abilities:
             tolerance = 1e-3 if lm.dtype == torch.float32 else 0.1
             return not leak and bool((logits - alone).norm() <= tolerance * (alone - alone.mean()).norm())
 
-        packs = is_exact(layouts.packed)
-        shares = packs and is_exact(lambda pair: layouts.packed_behind_prefix(pair, _PREFIX, lm.dtype))
+        window, context = _attention_window(lm), context_length(lm)
+        with attention.on_trial(lm) as passed:
+            passed.append(splits := is_exact(lambda pair: layouts.by_sample(pair, _PREFIX, lm.dtype)))
+        # Masks are left for the rows that attention by sample cannot take.
+        packs = (splits and window == context) or is_exact(layouts.packed)
+        shares = packs and not splits and is_exact(lambda pair: layouts.packed_behind_prefix(pair, _PREFIX, lm.dtype))
         pads_left = packs or is_exact(lambda pair: layouts.padded(pair, pad_id, left=True))
-    window = _attention_window(lm)
-    return Abilities(context_length(lm) if packs else None, window if shares else 0, pads_left)
+    return Abilities(context if packs else None, window * shares, pads_left, window * splits, ends_at_head)
+
+
+@torch.no_grad()
+def _reference(lm: Any, layout: Layout) -> tuple[Tensor, bool]:
+    """The logits of one example, and whether the LM passes on whatever its head gives."""
+    given: list[Tensor] = []
+
+    def swap(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+        given.extend([logits, torch.linspace(-1e4, 1e4, logits.numel()).view(logits.shape).to(logits)])
+        return given[-1].clone()
+
+    def run() -> Tensor:
+        return logits_at(lm, layout, layout.slots[0], lambda embeddings: embeddings).float()
+
+    with (lm.get_output_embeddings() or nn.Identity()).register_forward_hook(swap):
+        passed_on = run()
+    ends_at_head = len(given) == 2 and torch.equal(given[1][0].float(), passed_on)
+    return given[0][0].float() if ends_at_head else run(), ends_at_head
 
 
 def _run(lm: Any, layout: Layout, own: Tensor) -> tuple[Tensor, bool]:

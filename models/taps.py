@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from anytune.models.fast import attention
 from anytune.models.layouts import Layout
 
 
@@ -28,6 +29,8 @@ def run_lm(
     lm: Any, layout: Layout, slots: Tensor, edit: Callable[[Tensor], Tensor], with_states: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits as slots x vocabulary, and each layer's hidden states. The head never sees the other positions."""
+    if layout.segments:
+        attention.check_in_use(lm)
     slots = slots.to(lm.device)
     selected = False
 

@@ -1,6 +1,7 @@
 """What anytune should compute, written the plain way."""
 
 import re
+from contextlib import contextmanager
 
 import torch
 import transformers as hf
@@ -34,6 +35,14 @@ def embed(model, example, lm=None):
     return embeddings
 
 
+@contextmanager
+def without_speed_ups(model):
+    quick = {module: vars(module).pop("forward") for module in model.modules() if "forward" in vars(module)}
+    yield
+    for module, forward in quick.items():
+        module.forward = forward
+
+
 def padded_loss(model, rows):
     """The mean loss as transformers computes it: padded rows, every logit, and `labels`."""
     embeddings, labels = [], []
@@ -42,11 +51,12 @@ def padded_loss(model, rows):
         # Transformers shifts the labels itself, and wants an input under the last one.
         embeddings.append(torch.cat([inputs, inputs[:1]]))
         labels.append(torch.tensor([-100, *example.targets], device=inputs.device))
-    return model.lm(
-        inputs_embeds=pad_sequence(embeddings, batch_first=True),
-        attention_mask=pad_sequence([torch.ones_like(row) for row in labels], batch_first=True),
-        labels=pad_sequence(labels, batch_first=True, padding_value=-100),
-    ).loss
+    with without_speed_ups(model):
+        return model.lm(
+            inputs_embeds=pad_sequence(embeddings, batch_first=True),
+            attention_mask=pad_sequence([torch.ones_like(row) for row in labels], batch_first=True),
+            labels=pad_sequence(labels, batch_first=True, padding_value=-100),
+        ).loss
 
 
 @torch.no_grad()

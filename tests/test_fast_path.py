@@ -46,6 +46,10 @@ def test_loss_and_gradients_equal_a_padded_pass(model_args, zoo, rows, family):
 def test_eager_attention_takes_the_prefix_mask(model_args, zoo, rows):
     model = build(model_args, zoo, "llama")
     model.lm.set_attn_implementation("eager")
+    with pytest.raises(AnytuneError, match="attention was changed"):
+        model(batch_of(model, rows))
+    model.abilities = probe(model.lm, 0)
+    assert (model.abilities.sample_limit, model.abilities.prefix_limit) == (0, 512)
     assert_matches_padded(model, rows)
 
 
@@ -58,7 +62,7 @@ def test_a_leaky_architecture_is_padded_and_says_so(model_args, zoo, family, cap
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_probe_finds_a_leak_too_small_to_show_in_the_logits(zoo, precision):
     lm = build_model({"llm": zoo["llama"], "precision": precision}).lm
-    assert probe(lm, 0).prefix_limit == 512
+    assert probe(lm, 0).sample_limit == 512
     lm.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1e-6 * output.cumsum(dim=1))
     assert probe(lm, 0).pack_limit is None
 
@@ -73,7 +77,7 @@ def test_no_padding_is_computed_and_logits_exist_only_for_labels(model_args, row
     model = build_model(model_args)
     shapes = {}
     for name, module in (("body", model.lm.model.layers[0].mlp), ("head", model.lm.lm_head)):
-        module.register_forward_hook(lambda _, __, output, name=name: shapes.update({name: output.shape[:2]}))
+        module.register_forward_pre_hook(lambda _, inputs, name=name: shapes.update({name: inputs[0].shape[:2]}))
     batch = batch_of(model, rows)
     model(batch)
     opening = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"

@@ -18,7 +18,7 @@ from anytune.data.library import Library
 from anytune.errors import AnytuneError
 from anytune.models.decoders.base import Decoder, Site
 from anytune.models.fingerprint import weights_fingerprint
-from anytune.models.pretrained import folder_of, load, trusting
+from anytune.models.pretrained import folder_of, load, load_model, trusting
 from anytune.options import Sampling
 
 
@@ -37,7 +37,7 @@ class SentenceEncoder:
     @cached_property
     def _parts(self) -> tuple[Any, Any, bool]:
         with trusting(self._site.trusts):
-            model = load(AutoModel, self.source, "retrieval encoder", dtype=torch.float32).requires_grad_(False).eval()
+            model, _ = load_model(AutoModel, self.source, "retrieval encoder", torch.float32)
             tokenizer = load(AutoTokenizer, self.source, "retrieval tokenizer")
         uses_first_token = False
         with suppress(OSError):  # sentence-transformers keeps a model's pooling here

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from anytune.errors import AnytuneError, first_line
 
 DEFAULT_STACK = 4
-_PIECES_PER_PASS = 32
+_MOST_PIECES, _VALUES_PER_PASS = 32, {"cpu": 2**19, "cuda": 2**25}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Encoder(nn.Module, ABC):
 
     def keep_in_step(self, items: Sequence[RawInput]) -> Tensor:
         """Before `items`, makes up the passes that other ranks will have more of. Returns no rows, with a gradient."""
-        weight, passes = next(self.tower.parameters()), len(_passes([piece for item in items for piece in item.pieces]))
+        weight = next(self.tower.parameters())
+        passes = len(_passes([piece for item in items for piece in item.pieces], weight.device))
         most = torch.tensor(max(passes, 1), device=weight.device)
         if hasattr(weight, "ds_id"):  # ZeRO-3 counts calls, and the other stages only need a gradient
             torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
@@ -92,7 +93,7 @@ class Encoder(nn.Module, ABC):
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[Tensor]:
         weight = next(self.tower.parameters(), torch.zeros(0))  # a plug-in may have none
         states: dict[int, Tensor] = {}
-        for indices in _passes(pieces):
+        for indices in _passes(pieces, weight.device):
             joined = {name: torch.cat([pieces[i].tensors[name] for i in indices]) for name in pieces[0].tensors}
             states.update(zip(indices, self.run_tower(moved(joined, weight.device, weight.dtype)), strict=True))
         return [states[index] for index in range(len(pieces))]
@@ -114,10 +115,18 @@ def moved(inputs: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
     return {name: tensor.to(device, dtype if tensor.is_floating_point() else None) for name, tensor in inputs.items()}
 
 
-def _passes(pieces: Sequence[Piece]) -> list[list[int]]:
+def pieces_per_pass(piece: Piece, device_type: str) -> int:
+    """Enough to keep the device busy. More would only take memory."""
+    values = sum(tensor.numel() for tensor in piece.tensors.values())
+    return max(1, min(_MOST_PIECES, _VALUES_PER_PASS[device_type] // values))
+
+
+def _passes(pieces: Sequence[Piece], device: torch.device) -> list[list[int]]:
     """Only pieces of one shape share a pass. Padding would make features depend on their neighbours."""
-    by_shape = defaultdict(list)
+    by_shape, passes = defaultdict(list), []
     for index, piece in enumerate(pieces):
         by_shape[tuple(tensor.shape for tensor in piece.tensors.values())].append(index)
-    size = _PIECES_PER_PASS
-    return [alike[start : start + size] for alike in by_shape.values() for start in range(0, len(alike), size)]
+    for alike in by_shape.values():
+        size = pieces_per_pass(pieces[alike[0]], device.type)
+        passes += [alike[start : start + size] for start in range(0, len(alike), size)]
+    return passes

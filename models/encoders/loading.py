@@ -12,7 +12,9 @@ from anytune.models.encoders.audio import audio_encoder
 from anytune.models.encoders.base import Encoder
 from anytune.models.encoders.image import ImageEncoder, VideoEncoder
 from anytune.models.encoders.plugin import PluginEncoder
-from anytune.models.pretrained import load
+from anytune.models.fast.seam import speed_up
+from anytune.models.hollow import hollowed
+from anytune.models.pretrained import load, load_model, load_skeleton
 from anytune.options import Modality, Recipe
 from anytune.plugins import is_plugin
 
@@ -31,7 +33,9 @@ _SENSES: dict[Modality, _Sense] = {
 }
 
 
-def load_encoders(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> dict[Modality, Encoder]:
+def load_encoders(
+    recipe: Recipe, device: torch.device, dtype: torch.dtype, is_hollow: bool = False
+) -> dict[Modality, Encoder]:
     """Always in the same order. Modalities that name one model share its weights."""
     models: dict[str, Any] = {}
     absent: list[torch.Tensor] = []
@@ -43,11 +47,11 @@ def load_encoders(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> d
             encoders[modality] = PluginEncoder(modality, recipe, device, dtype)
             continue
         if source not in models:
-            models[source], lacking = _load_model(source, f"{modality} encoder", dtype)
+            models[source], lacking = _load_model(source, f"{modality} encoder", dtype, is_hollow)
             absent += lacking
         try:
             sense = _SENSES[modality]
-            encoders[modality] = sense.make(_tower(models[source], sense).to(device), recipe)
+            encoders[modality] = sense.make(speed_up(_tower(models[source], sense).to(device)), recipe)
         except AnytuneError as error:
             raise AnytuneError(f"cannot use {source} as the {modality} encoder: {error}") from error
     for tensor in absent:
@@ -55,15 +59,15 @@ def load_encoders(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> d
     return encoders
 
 
-def _load_model(source: str, what: str, dtype: torch.dtype) -> tuple[Any, list[torch.Tensor]]:
+def _load_model(source: str, what: str, dtype: torch.dtype, is_hollow: bool) -> tuple[Any, list[torch.Tensor]]:
     """The frozen model, and those of its parameters that the files lack."""
     is_clap_tower = load(AutoConfig, source, what).model_type == "clap_audio_model"  # AutoModel does not know it
-    model, report = load(
-        ClapAudioModel if is_clap_tower else AutoModel, source, what, dtype=dtype, output_loading_info=True
-    )
-    model.requires_grad_(False)
+    kind = ClapAudioModel if is_clap_tower else AutoModel
+    if is_hollow:
+        return hollowed(load_skeleton(source, kind, what), dtype), []
+    model, missing = load_model(kind, source, what, dtype)
     # Published files often lack parts that we never call, such as a pooler. NaN shows the probe any that we do call.
-    absent = [tensor.fill_(torch.nan) for name, tensor in model.named_parameters() if name in report["missing_keys"]]
+    absent = [tensor.fill_(torch.nan) for name, tensor in model.named_parameters() if name in missing]
     return model, absent
 
 

@@ -7,13 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from anytune.models.encoders.base import RawInput, moved
+from anytune.models.encoders.base import RawInput, moved, pieces_per_pass
 from anytune.models.native.inputs import alone, with_media
 from anytune.models.native.items import Item
 from anytune.models.pretrained import quiet_transformers
 from anytune.options import Modality
-
-_ITEMS_PER_PASS = 8
 
 
 class Front:
@@ -54,8 +52,9 @@ class Front:
     def features(self, modality: Modality, items: Sequence[RawInput], pad_id: int) -> list[Tensor]:
         """For each item, its placeholders x the LM's width."""
         features = []
-        for start in range(0, len(items), _ITEMS_PER_PASS):
-            some = [cast(Item, item) for item in items[start : start + _ITEMS_PER_PASS]]
+        size = min((pieces_per_pass(item.pieces[0], self.lm.device.type) for item in items), default=1)
+        for start in range(0, len(items), size):
+            some = [cast(Item, item) for item in items[start : start + size]]
             layout = with_media(
                 [alone([(modality, item)], pad_id) for item in some], pad_id, some[0].form.types, self.lm.dtype
             )

@@ -42,7 +42,7 @@ class NativeModel(ChatModel):
         """`verdict` holds for all modalities, and for what trains."""
         super().__init__(front.lm, processor, abilities, recipe, components)
         self._front, self._verdict = front, verdict
-        self._encoders = {m: partial(front.features, m, pad_id=processor.filler_id) for m in processor.readers}
+        self.encode = {m: partial(front.features, m, pad_id=processor.filler_id) for m in processor.readers}
         self._beside = [component for component in components if component.kind in ("encoder", "connector")]
 
     def train(self, mode: bool = True) -> Self:
@@ -64,7 +64,7 @@ class NativeModel(ChatModel):
             layout = layouts.cheapest(examples, self.abilities, pad_id, self.lm.dtype)
         else:
             layout = with_hints(examples, pad_id, verdict.types)
-        for modality, encode in self._encoders.items() if verdict.splices else ():
+        for modality, encode in self.encode.items() if verdict.splices else ():
             spans = [span for span in spans_of(examples) if span.modality == modality]
             features[self._front.tokens[modality]] = features_of(spans, encode)
         slots, targets = labels_of(examples, layout)
@@ -81,7 +81,7 @@ class NativeModel(ChatModel):
 
     def _with_every_modality(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Where the engine holds a tower or the connector, one more row makes every rank call them alike."""
-        absent = self._encoders.keys() - {span.modality for span in spans_of(examples)}
+        absent = self.encode.keys() - {span.modality for span in spans_of(examples)}
         if not absent or (self._front.is_apart and all(component.replicated for component in self._beside)):
             return examples
         return [*examples, alone([(m, self._blanks[m]) for m in sorted(absent)], self.processor.filler_id)]
@@ -91,7 +91,7 @@ class NativeModel(ChatModel):
         return {modality: read(made_up(modality, 0).source) for modality, read in self.processor.readers.items()}
 
     def prepare(self, samples: Sequence[Sample], workers: int) -> Iterator[RowReport]:
-        return prepare_rows(samples, self.processor, self._encoders, {}, workers)
+        return prepare_rows(samples, self.processor, self.encode, {}, workers)
 
     def note_loaded(self, tensors: Collection[Tensor]) -> None:
         made_by = {

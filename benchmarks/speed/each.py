@@ -1,0 +1,71 @@
+"""What each speed-up gains: a forward and backward pass of workload T, with all of them and with each taken out."""
+
+import argparse
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from workloads import text
+
+from anytune import TrainOptions, build_model
+from anytune.console import table
+from anytune.data.dataset import Data
+from anytune.models.fast import products
+from anytune.models.hollow import Rehearsal
+
+_ABILITIES: dict[str, dict[str, Any]] = {
+    "attention": {"sample_limit": 0, "prefix_limit": 2048},
+    "loss": {"ends_at_head": False},
+}
+
+
+@contextmanager
+def without(name: str, model: Any) -> Iterator[None]:
+    abilities, has_kernels = model.abilities, products.HAS_KERNELS
+    layers = [one for one in model.modules() if one.forward.__module__ == f"anytune.models.fast.{name}"]
+    forwards = [vars(layer).pop("forward") for layer in layers]
+    model.abilities = replace(abilities, **_ABILITIES.get(name, {}))
+    products.HAS_KERNELS = has_kernels and name != "products"
+    yield
+    model.abilities, products.HAS_KERNELS = abilities, has_kernels
+    for layer, forward in zip(layers, forwards, strict=True):
+        layer.forward = forward
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds, names = parser.parse_args().rounds, ["nothing", "products", *_ABILITIES, "lora", "norm", "gated"]
+    with tempfile.TemporaryDirectory() as folder:
+        model: Any = build_model(options := TrainOptions(**text(Path(folder)), precision="fp32")).train()
+        batch = model.processor(list(Data(options, "data").entries[:8].samples)).split(8, 1024)[0]
+    seconds, peaks = defaultdict(list), {}
+    for name in names:
+        with without(name, model), Rehearsal() as rehearsal:
+            model(batch).losses["lm"].backward()
+        peaks[name] = rehearsal.peak
+    for name in names * rounds:
+        with without(name, model):
+            start = time.perf_counter()
+            model(batch).losses["lm"].backward()
+            seconds[name].append(time.perf_counter() - start)
+    lines = [["without", "time", "tensors"]]
+    for name in names[1:]:
+        lines.append(
+            [
+                name,
+                f"{median(seconds[name]) / median(seconds['nothing']) - 1:+.0%}",
+                f"{peaks[name] / peaks['nothing'] - 1:+.0%}",
+            ]
+        )
+    print(f"{batch.tokens} tokens: {median(seconds['nothing']):.2f} s, {peaks['nothing'] / 1e6:.0f} MB\n{table(lines)}")
+
+
+if __name__ == "__main__":
+    main()

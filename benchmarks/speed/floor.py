@@ -1,0 +1,61 @@
+"""The time that a job's matrix products alone would take, at the best rate that this machine shows."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModel
+
+from anytune import TrainOptions
+from anytune.agent.factory import build_preview
+from anytune.data.dataset import Data
+from anytune.models.layouts import common_prefix
+
+
+def peak_rate(dtype: torch.dtype) -> float:
+    """Operations a second, by the better of torch's two libraries on a CPU."""
+    size, device = (8192, "cuda") if torch.cuda.is_available() else (2048, "cpu")
+    left, right = torch.randn(2, size, size, dtype=dtype, device=device)
+    products: list[Callable[[], Any]] = [partial(nn.functional.linear, left, right)]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], ""))
+    best = math.inf
+    for product in products * 12:
+        start = time.perf_counter()
+        product()[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def operations(job: dict[str, Any]) -> dict[str, float]:
+    """With a cold and a warm cache. Frozen layers need two products for a token: forward, and the input's gradient."""
+    options = TrainOptions(**job)
+    batch = build_preview(options).processor(list(Data(options, "data").entries.samples))
+    rows = len(batch.examples)
+    tokens = batch.tokens - common_prefix(batch.examples) * (rows - math.ceil(rows / job["batch_size"]))
+    model = _skeleton(job["llm"])
+    config = model.config.get_text_config()
+    head = config.vocab_size * config.hidden_size
+    warm = 4 * job["epochs"] * (_weights(model.get_decoder()) * tokens + head * batch.counts["lm"])
+    if source := job.get("encoders", {}).get("audio"):
+        tower = _skeleton(source).get_encoder()
+        positions = tower.config.max_source_positions
+    elif tower := getattr(model, "vision_model", None):
+        positions = (tower.config.image_size // tower.config.patch_size) ** 2
+    else:
+        return {"cold": warm, "warm": warm}
+    attention = 2 * positions * tower.config.hidden_size * tower.config.num_hidden_layers
+    return {"cold": warm + 2 * rows * positions * (_weights(tower) + attention), "warm": warm}
+
+
+def _skeleton(source: str) -> Any:
+    with torch.device("meta"):
+        return AutoModel.from_config(AutoConfig.from_pretrained(source))
+
+
+def _weights(model: nn.Module) -> int:
+    return sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Linear))
