@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Tiny models gain nothing from threads, and threads that wait for a busy core are very slow.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
+# Bytecode saves each of the many processes that tests start from compiling anytune anew.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2
 
 .PHONY: install demo any-to-any bench gpu-check test lint check-install
 

@@ -99,9 +99,13 @@ def configure(
     _zero(json, hardware)
     if precision == "fp16" and not json.get("zero_optimization.stage"):
         raise json.error("in fp16 without ZeRO, DeepSpeed does not scale the loss, and gradients vanish; use stage 1")
-    tokens = options.micro_batch_tokens or (4096 if hardware.has_gpu else 1024)
+    tokens = options.micro_batch_tokens or usual_micro_batch_tokens(hardware.has_gpu)
     sizes = batch_size, micro_batch_size, tokens
     return EngineSettings(json.finished(), total, warmup, *sizes, lr, precision, decay, min_lr_ratio, calls)
+
+
+def usual_micro_batch_tokens(has_gpu: bool) -> int:
+    return 4096 if has_gpu else 512
 
 
 def choose_precision(config: dict[str, Any], options: TrainOptions, hardware: Hardware) -> Precision:

@@ -45,7 +45,7 @@ def rebuild_model(
     if not recipe:
         raise AnytuneError(f"{checkpoint} has no recipe for its model; build that, and give it as model=")
     seed = manifest.run.fixed.get("seed") if manifest.run else None  # a user's class makes frozen weights with it too
-    options = TrainOptions(**merge(recipe, overrides, {"cache_features": False, "seed": seed}))
+    options = TrainOptions(**merge(recipe, {"cache_features": False, "seed": seed}, overrides))
     check_trust(options, TrainOptions(**merge(overrides)))
     folder = checkpoint.fetch(checkpoint.model_files)
     if not options.is_own_model and not (folder / "tokenizer.json").is_file():

@@ -31,7 +31,7 @@ class Feed:
         self, model: TunableModel, plan: RunPlan, ranks: Ranks, list_bad: Callable[[Sequence[Problem]], None]
     ) -> None:
         self._model, self._plan, self._ranks = model, plan, ranks
-        self._workers = worker_count(plan.options.workers)
+        self.workers = worker_count(plan.options.workers)
         self.preparing_seconds = 0.0
         self._compare([(data.identity, data.left_out) for data in (plan.data, plan.val)])
         self.bad_rows = BadRows(plan.options.skip_bad_rows, ranks, list_bad)
@@ -50,7 +50,7 @@ class Feed:
         """Before step 1. Returns the components that no row trains."""
         model, both = self._model.to(self._ranks.device), (self._plan.data, self._plan.val)
         start = time.perf_counter()
-        found = [preflight.check_rows(model, data.entries, self._ranks, self._workers) for data in both]
+        found = [preflight.check_rows(model, data.entries, self._ranks, self.workers) for data in both]
         self.preparing_seconds = float(self._ranks.table([time.perf_counter() - start]).max())
         self.bad_rows.handle([problem for problems, _ in found for problem in problems.values()])
         for data, (problems, _) in zip(both, found, strict=True):
@@ -75,7 +75,7 @@ class Feed:
             steps = min(plan.settings.total_steps - done, 2 * plan.steps_per_epoch)  # that many hold a whole epoch
             wanted += islice(plan.data.order(plan.settings.batch_size, done), steps)
         both = plan.data.entries[np.unique(np.concatenate(wanted))], plan.val.entries
-        coming, val = (preflight.check_rows(self._model, entries, self._ranks, self._workers)[0] for entries in both)
+        coming, val = (preflight.check_rows(self._model, entries, self._ranks, self.workers)[0] for entries in both)
         self.bad_rows.handle([*coming.values(), *val.values()])
         plan.val.leave_out(val)
 
@@ -83,17 +83,9 @@ class Feed:
         """Of each update that is still to be made."""
         settings = self._plan.settings
         updates = self._plan.data.updates(settings.batch_size, done, cursor)
-        return self.loaded(islice(updates, max(0, settings.total_steps - done)))
-
-    def loaded(self, updates: Iterable[Update]) -> Generator[Loaded, None, None]:
-        """This rank's share of each."""
-
-        def load_share(update: Update) -> Loaded:
-            if self._workers:
-                work_alone()
-            return load(self._model.processor, self._ranks.share(update.entries))._replace(cursor=update.cursor)
-
-        return ahead(load_share, updates, self._workers)
+        return loaded_shares(
+            self._model, islice(updates, max(0, settings.total_steps - done)), self._ranks, self.workers
+        )
 
     def load_own(self, batch: Batch | Sequence[Any], step: int) -> Loaded:
         """A batch from a user's own loop."""
@@ -117,3 +109,16 @@ class Feed:
         if loaded.cursor:
             self._compare(loaded.cursor)
         return self.bad_rows.share(loaded.problems) and not self._ranks.totals([len(loaded.batch.origins)])[0]
+
+
+def loaded_shares(
+    model: TunableModel, updates: Iterable[Update], ranks: Ranks, workers: int
+) -> Generator[Loaded, None, None]:
+    """This rank's share of each."""
+
+    def load_share(update: Update) -> Loaded:
+        if workers:
+            work_alone()
+        return load(model.processor, ranks.share(update.entries))._replace(cursor=update.cursor)
+
+    return ahead(load_share, updates, workers)

@@ -96,7 +96,7 @@ class Forecast:
     def memory(self, preset: str, ranks: int, checkpoints: bool) -> Memory:
         stage, offloads, settings = int(preset[4]), preset.endswith("offload"), self._settings(ranks)
         width = DTYPES[settings.precision].itemsize
-        weights, gradients = self._spread + width * self._trained, float(width * self._trained)
+        weights, gradients = float(self._spread + width * self._trained), float(width * self._trained)
         if stage == 3 and (ranks > 1 or offloads):
             weights = weights / ranks * (not offloads) + min(weights, width * _GATHERED)
         if stage >= 2:

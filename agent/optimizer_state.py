@@ -1,6 +1,7 @@
 """The optimizer's state by parameter name and in whole tensors, however ZeRO has flattened and spread it."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -78,8 +79,10 @@ class OptimizerState:
             vars(scaler).update(saved["loss_scale"])
 
         # A scheduler's own state may hold code, and would undo a longer run or a new rate. Stepping it does neither.
-        for _ in range(steps):
-            self.engine.lr_scheduler.step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(steps):
+                self.engine.lr_scheduler.step()
         self.engine.global_steps = steps
         # Some optimizers keep state in their groups.
         groups = zip(self.optimizer.param_groups, saved["groups"], self._changed_settings(), strict=False)

@@ -31,13 +31,13 @@ def advising(work: str) -> Iterator[None]:
     try:
         yield
     except (AnytuneError, MemoryError, RuntimeError) as error:
-        cause = error.__cause__ if isinstance(error, AnytuneError) and not isinstance(error, _OutOfMemory) else error
+        cause = error.__cause__ if isinstance(error, AnytuneError) and not isinstance(error, OutOfMemory) else error
         is_on_gpu = isinstance(cause, torch.OutOfMemoryError)
         if not (is_on_gpu or isinstance(cause, MemoryError) or "can't allocate memory" in str(cause)):
             raise
         heading = f"the {'GPU' if is_on_gpu else 'machine'} ran out of memory while {work}. Any of these needs less:"
-        raise _OutOfMemory(f"{listing(heading, _REMEDIES[work])}\n{_PLAN}") from error
+        raise OutOfMemory(f"{listing(heading, _REMEDIES[work])}\n{_PLAN}") from error
 
 
-class _OutOfMemory(AnytuneError):
+class OutOfMemory(AnytuneError):
     pass

@@ -26,16 +26,22 @@ class _Result(NamedTuple):
 
 
 def run_own(engine: Any, model: OwnModel, batch: OwnBatch, ranks: Ranks) -> StepOutput:
-    """The model gives a mean. The ranks' means count by the weights that it gives, or else by their rows."""
-    rows = len(batch.origins)
-    dtype = DTYPES["bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32"]
+    """The model gives a mean. The ranks' means count by the weights that it gives, or else by their rows.
+
+    A model from a checkpoint has no engine.
+    """
+    rows, dtype = len(batch.origins), torch.float32
+    if engine is not None:
+        dtype = DTYPES["bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32"]
     inputs = _moved(batch.collate.spare if batch.collate and not rows else batch.inputs, ranks.device, dtype)
     positional, keywords = _arguments(model.root, inputs)
-    loss, stats, weight = _read(engine(*positional, **keywords), model.loss_key)
+    loss, stats, weight = _read((model.root if engine is None else engine)(*positional, **keywords), model.loss_key)
     if torch.is_grad_enabled() and not loss.requires_grad:
         raise AnytuneError("the loss that the model returns has no gradient; nothing that trains leads to it")
     weight = 0.0 if not rows else rows if weight is None else weight
-    unreached = _unreached(loss, model.root) if ranks.size > 1 and engine.zero_optimization() else []
+    unreached = (
+        _unreached(loss, model.root) if loss.requires_grad and ranks.size > 1 and engine.zero_optimization() else []
+    )
     everyone = ranks.gather({"rows": rows, "weight": weight, "stats": list(stats), "unreached": unreached})
     _check_alike([theirs["unreached"] for theirs in everyone], model.root)
     all_rows, all_weight = (sum(theirs[key] for theirs in everyone) for key in ("rows", "weight"))

@@ -15,7 +15,9 @@ Forward = Callable[[Any], StepOutput]
 
 
 def forward_pass(engine: Any, model: TunableModel, ranks: Ranks) -> Forward:
-    return partial(run_own, engine, model, ranks=ranks) if isinstance(model, OwnModel) else engine
+    if isinstance(model, OwnModel):
+        return partial(run_own, engine, model, ranks=ranks)
+    return model if engine is None else engine
 
 
 def evened(micro_batches: list[Batch], empty: Batch, ranks: Ranks) -> list[Batch]:
@@ -41,6 +43,11 @@ class Tally:
         for key, (total, count) in (terms | {(False, name): pair for name, pair in output.metrics.items()}).items():
             self._sums[key] += total.detach().double()
             self._counts[key] += count
+
+    def include(self, other: "Tally") -> None:
+        for key, total in other._sums.items():
+            self._sums[key] += total
+            self._counts[key] += other._counts[key]
 
     def figures(self, ranks: Ranks) -> dict[str, float]:
         """The same on every rank."""

@@ -18,6 +18,7 @@ from anytune.data.order import updates_per_epoch
 from anytune.data.problems import Problem, refuse
 from anytune.errors import AnytuneError, listing
 from anytune.options import TrainOptions
+from anytune.place import without_password
 
 _FIXED_OPTIONS = {"seed", "max_length", "parse_control_tokens", "streaming"}
 _ADJUSTABLE_OPTIONS = {
@@ -59,6 +60,13 @@ class RunPlan:
         if self.data.rows is None:
             return self.settings.total_steps
         return updates_per_epoch(self.data.rows, self.settings.batch_size)
+
+    @property
+    def shown_settings(self) -> dict[str, Any]:
+        """Every option, with the values that were settled on, for logs that others may read."""
+        values = self.options.model_dump(mode="json", fallback=lambda value: f"({type(value).__name__})")
+        values |= self.record.adjustable | {"batch_size": self.settings.batch_size}
+        return {name: without_password(value) if isinstance(value, str) else value for name, value in values.items()}
 
     @cached_property
     def record(self) -> RunRecord:

@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -13,9 +15,16 @@ from anytune.agent.ranks import Ranks
 from anytune.console import log
 from anytune.data.generated import GeneratedMedia
 from anytune.data.problems import Problem
+from anytune.options import TrainOptions
 from anytune.place import Place
 
-VALIDATION = "val/"
+VALIDATION, _TIME = "val/", "time/"
+
+
+def log_place(options: TrainOptions) -> Place | None:
+    if options.log_path:
+        return Place.of(options.log_path)
+    return Place.of(options.save_path) / "log" if options.save_path else None
 
 
 def advance(bar: tqdm | None, figures: dict[str, float]) -> str:
@@ -36,6 +45,14 @@ class Progress:
         self._files: LogFiles | None = None
         self._unlisted: list[tuple[int, Problem]] = []
         self._started: tuple[float, int] | None = None
+        self.spent: dict[str, float] = defaultdict(float)
+        """Seconds, by what they went on."""
+
+    @contextmanager
+    def timing(self, work: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.spent[work] += time.monotonic() - start
 
     @property
     def has_started(self) -> bool:
@@ -50,9 +67,8 @@ class Progress:
 
     def _open_files(self, steps_done: int) -> LogFiles | None:
         options, rank = self._options, self._ranks.rank
-        if not (location := options.log_path or options.save_path) or (rank and not options.log_each_rank):
+        if (rank and not options.log_each_rank) or not (place := log_place(options)):
             return None
-        place = Place.of(location) if options.log_path else Place.of(location) / "log"
         return LogFiles(place, rank, options.log_each_rank, steps_done, self._background)
 
     def is_logged(self, step: int, figures: dict[str, float]) -> bool:
@@ -61,6 +77,8 @@ class Progress:
 
     def record(self, step: int, figures: dict[str, float], own_figures: dict[str, float], bar: tqdm | None) -> None:
         summary = advance(bar, figures)
+        for name in (name for name in figures if name.startswith(_TIME)):
+            self.spent[name.removeprefix(_TIME)] += figures[name]
         if not self.is_logged(step, figures) or self._started is None:
             return
         (start_time, start_step), total = self._started, self._plan.settings.total_steps

@@ -3,9 +3,10 @@
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 from tqdm import tqdm
@@ -22,6 +23,7 @@ from anytune.agent.checkpoints.resume_state import read_resume_state, resume_fil
 from anytune.agent.checkpoints.writing import Snapshot
 from anytune.agent.ds_config import EngineSettings
 from anytune.agent.engine import start_engine
+from anytune.agent.evaluation.losses import Measurer
 from anytune.agent.feed import Feed
 from anytune.agent.hooks.base import Hook
 from anytune.agent.inventory import take_inventory
@@ -29,21 +31,21 @@ from anytune.agent.model_use import ModelUse
 from anytune.agent.optimization import OwnScheduler, plan_optimization
 from anytune.agent.optimizer_state import OptimizerState
 from anytune.agent.out_of_memory import advising
-from anytune.agent.passes import Tally, evened, forward_pass
+from anytune.agent.passes import Tally, forward_pass
 from anytune.agent.plan import RunPlan
 from anytune.agent.prediction import Predictor
 from anytune.agent.progress import Progress, advance
 from anytune.agent.randomness import seed_rank, undisturbed, write_random_state
 from anytune.agent.ranks import Ranks
 from anytune.agent.update import Accumulation, Outcome, Stopwatch, run_update, skip_update
-from anytune.console import log, progress_bar
-from anytune.data.dataset import Update
+from anytune.console import log
 from anytune.data.sets import Entry
 from anytune.errors import AnytuneError
 from anytune.models.own import LOSS, OwnBatch
 from anytune.models.protocol import TunableModel
 from anytune.place import Place
 
+T = TypeVar("T")
 _ONLY_IN_FIT = ("save_steps", "save_epochs", "keep_last", "val_data", "hooks", "hub_repo", "wandb_project")
 _SAME_MODEL = "Resume with the model options of that run, or start a new run from its weights with init_from."
 
@@ -206,24 +208,13 @@ class Training:
 
     def evaluate(self, entries: Sequence[Entry]) -> dict[str, float]:
         """The model's figures on all of `entries`, each counted once. With none, it gives the figures' names."""
-        ranks, settings, tally = self.ranks, self.settings, Tally()
-        starts = range(0, max(len(entries), 1), settings.batch_size)
-        shares = (Update(entries[start : start + settings.batch_size]) for start in starts)
-        with (
-            progress_bar(len(entries), "validating", "row", leave=False, delay=2) as bar,
-            self.using_model(training=False),
-            undisturbed(ranks.device, self.options.seed),
-            closing(self.feed.loaded(shares)) as batches,
-        ):
-            self.model.noise_seed = self.options.seed
-            for _ in starts:
-                self.feed.settle(loaded := ranks.together(batches.__next__))
-                batch = loaded.batch
-                parts = batch.split(settings.micro_batch_size, settings.micro_batch_tokens)
-                for part in evened(parts, batch.emptied(), ranks):
-                    tally.add(part, self._forward(part))
-                bar.update(min(settings.batch_size, len(entries) - bar.n))
-        return tally.figures(ranks)
+        return self.measurer(entries, "validating", self.feed.settle).tally.figures(self.ranks)
+
+    @property
+    def measurer(self) -> Measurer:
+        settings = self.settings
+        sizes = settings.batch_size, settings.micro_batch_size, settings.micro_batch_tokens
+        return Measurer(self.predictor, self._forward, *sizes, self.feed.workers, self.options.seed)
 
     @contextmanager
     def running(self, hooks: dict[str, Hook]) -> Iterator[list[Hook]]:
@@ -252,6 +243,13 @@ class Training:
         while self.ranks.table([is_waiting(1)]).any():
             pass
         self.ranks.together(self.background.check)
+
+    def slowly_on_first(self, work: Callable[[], T]) -> T | None:
+        """For work, such as a pipeline's, that may outlast a collective's timeout. The ranks meet while it runs."""
+        with undisturbed(self.ranks.device), ThreadPoolExecutor(1) as pool:
+            doing = pool.submit(lambda: None if self.ranks.rank else work())
+            self.wait_while(lambda seconds: bool(wait([doing], seconds).not_done))
+        return doing.result()
 
     def snapshot(self, step: int) -> Snapshot | None:
         """Rank 0 gets a checkpoint that is labelled with `step`."""

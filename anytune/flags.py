@@ -53,7 +53,7 @@ class Parser(argparse.ArgumentParser):
             else:
                 # torch.distributed.launch spells this one with a hyphen.
                 aliases = ["--local-rank"] if name == "local_rank" else []
-                self.add_argument(f"--{name}", *aliases, metavar=_choices(field.annotation) or "X", help=text)
+                self.add_argument(f"--{name}", *aliases, metavar=choices(field.annotation) or "X", help=text)
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Only what was given."""
@@ -82,7 +82,7 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"""should be a JSON object, such as '{{"name": 0.5}}' (got {text!r})""")
 
 
-def _choices(annotation: Any) -> str:
+def choices(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
-    return "".join(_choices(member) for member in get_args(annotation))
+    return "".join(choices(member) for member in get_args(annotation))

@@ -255,7 +255,7 @@ class TrainOptions(Recipe):
     micro_batch_size: Count | None = None
     """The most samples in one forward pass on one rank. It changes memory use, not the result."""
     micro_batch_tokens: Count | None = None
-    """The most tokens in one forward pass on one rank; 4096 on a GPU and 1024 on a CPU by default."""
+    """The most tokens in one forward pass on one rank; 4096 on a GPU and 512 on a CPU by default."""
     lr: Positive | None = None
     """The peak learning rate: 1e-3 in stages 1 and 2, 2e-4 in stage 3, and 2e-5 where lm or an encoder trains."""
     component_lr: dict[str, Positive] = {}
@@ -292,8 +292,8 @@ class TrainOptions(Recipe):
     """Seeds new weights, the order of samples, and dropout."""
     val_steps: Count | None = None
     """Validate every this many updates, in place of each epoch."""
-    val_replies: Whole = 64
-    """With decoders, how many validation rows are answered, to see whether media comes when it should."""
+    val_replies: Whole | None = None
+    """How many validation rows are answered: all if best_metric scores replies, else 64 with decoders, else none."""
     val_previews: Whole = 1
     """How many of those replies' items of each modality are decoded for TensorBoard."""
     best_metric: Annotated[str, shaped(r"[+-]\S+", "should be +name to maximise or -name to minimise")] | None = None
@@ -332,6 +332,8 @@ class TrainOptions(Recipe):
     """Log every this many updates, and the last one."""
     log_each_rank: bool = False
     """Each rank also writes its own figures and messages in log_path."""
+    report_samples: Whole = 12
+    """How many rows are answered at the end, for LOG_PATH/report.html."""
     wandb_project: Text | None = None
     """Log to this project of Weights & Biases too."""
     cache_dir: Location | None = None
@@ -348,17 +350,6 @@ class TrainOptions(Recipe):
         values = self.model_dump(include=set(Recipe.model_fields))
         values["model"] = self.model or model
         return Recipe(**values)
-
-
-class Planning(Options):
-    """What `anytune plan` is asked."""
-
-    ranks: Annotated[list[Count], BeforeValidator(as_list)] = [1, 2, 4, 8]
-    """The numbers of ranks to plan for."""
-    gpu_gb: Positive | None = None
-    """Plan for GPUs with this many gigabytes each, and not for this machine."""
-    time: Count | None = None
-    """Also load the model, time this many updates on this machine, and estimate the whole run."""
 
 
 class Sampling(Options):

@@ -8,6 +8,7 @@ import tempfile
 import time
 import wave
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -81,9 +82,9 @@ def decodes(folder: Path, count: int) -> None:
             return True
 
     print(f"\n{'decodes':>9} {'refused':>8} {'MB':>6} {'open files':>11}")
-    process, refused = psutil.Process(), 0
+    process, refused, results = psutil.Process(), 0, ahead(decode, range(count + 1), workers=2)
     for done in range(count // 5, count + 1, count // 5):
-        refused += sum(ahead(decode, range(count // 5), workers=2))
+        refused += sum(islice(results, count // 5))
         print(f"{done:>9,} {refused:>8,} {process.memory_info().rss / 1e6:>6.0f} {process.num_fds():>11}", flush=True)
 
 

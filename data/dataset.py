@@ -4,7 +4,7 @@ import base64
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +97,12 @@ class Data:
     def order(self, batch_size: int, done: int) -> Iterator[Any]:
         mix = list(zip(self._sizes(), self.weights, strict=True)) if self.weights else None
         return updates(len(self.entries), batch_size, self._options.seed, done, mix)
+
+    def by_set(self) -> Iterator[tuple[str, Selection]]:
+        """Each data set's name and entries."""
+        starts = accumulate(sizes := self._sizes(), initial=0)
+        for one, start, size in zip(self.sets, starts, sizes, strict=False):
+            yield one.name, self.entries[start : start + size]
 
     def _sizes(self) -> list[int]:
         return [

@@ -1,10 +1,12 @@
 """Media that a model has made, and writing it to files that ordinary players open."""
 
+import base64
 import os
 import wave
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import av
@@ -53,6 +55,12 @@ class GeneratedMedia:
         except (OSError, av.FFmpegError) as error:
             raise AnytuneError(f"cannot write {target}: {first_line(error)}") from error
         return target
+
+
+def data_url(media: GeneratedMedia) -> str:
+    with TemporaryDirectory(prefix="anytune-") as folder:
+        file = media.save(Path(folder, "item"))
+        return f"data:{media.modality}/{file.suffix[1:]};base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def _write_png(media: GeneratedMedia, path: Path) -> None:

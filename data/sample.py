@@ -45,6 +45,11 @@ class Message:
     trains: bool = True
     """False for an answer that is only context."""
 
+    @property
+    def text(self) -> str:
+        """With a marker for each item."""
+        return "".join(part if isinstance(part, str) else f"<{part.modality}>" for part in self.parts)
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:

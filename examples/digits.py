@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from score import WORDS, score
 from sklearn.datasets import load_digits
 
+WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 TRAINING_DIGITS = 1500
 DATA = Path("runs/digits_data")
 
@@ -34,17 +34,28 @@ def write_rows(folder: Path) -> None:
     (folder / "test.jsonl").write_text("".join(lines[TRAINING_DIGITS:]))
 
 
+def anytune(*words: object) -> None:
+    if failure := subprocess.call([sys.executable, "-m", "anytune", *map(str, words)]):
+        sys.exit(failure)
+
+
+def show_score(predictions: Path) -> None:
+    rows = [json.loads(line) for line in predictions.read_text().splitlines()]
+    for row in rows[:: len(rows) // 8]:
+        print(f"{Path(row['media'][0]).name}: predicted {row['prediction']!r}, expected {row['reference']!r}")
+    right = sum(row["exact_match"] for row in rows)
+    print(f"held-out accuracy: {right / len(rows):.1%} ({right} of {len(rows)})")
+
+
 def main() -> None:
     started = time.monotonic()
     write_rows(DATA)
     # An earlier demo's checkpoint is left as it is.
     names = (Path("runs/digits" if number == 1 else f"runs/digits-{number}") for number in count(1))
     run = next(name for name in names if not name.exists())
-    config = Path(__file__).with_suffix(".yaml")
-    flags = ["--config", str(config), "--save_path", str(run), *sys.argv[1:]]
-    if failure := subprocess.call([sys.executable, "-m", "anytune", "train", *flags]):
-        sys.exit(failure)
-    score(run, DATA / "test.jsonl")
+    anytune("train", "--config", Path(__file__).with_suffix(".yaml"), "--save_path", run, *sys.argv[1:])
+    anytune("eval", run, "--data", DATA / "test.jsonl", "--output", run / "predictions.jsonl")
+    show_score(run / "predictions.jsonl")
     print(f"took {time.monotonic() - started:.0f} s; the checkpoint is {run}")
 
 

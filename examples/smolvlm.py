@@ -6,13 +6,12 @@ The digits are those of examples/digits.py. The first 96 train the model, and 24
 """
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from digits import write_rows
+from digits import anytune, write_rows
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -20,11 +19,6 @@ from anytune import DeepSpeedAgent, load_image
 
 MODEL, RUN = "HuggingFaceTB/SmolVLM-256M-Instruct", Path("runs/smolvlm")
 ONE_TILE = {"do_image_splitting": False}
-
-
-def anytune(*words: object) -> None:
-    if failure := subprocess.call([sys.executable, "-m", "anytune", *map(str, words)]):
-        sys.exit(failure)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import json
 import re
 from pathlib import Path
 
-from score import WORDS
+from digits import WORDS
 
 PROMPT = "<audio> Which digit is this?"
 TEST_TAKES = range(5)

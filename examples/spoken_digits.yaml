@@ -1,7 +1,7 @@
 # Stage 1 on the Free Spoken Digit recordings.
 #   python examples/spoken_digits.py RECORDINGS
 #   python train.py --config examples/spoken_digits.yaml
-#   python examples/score.py runs/spoken_digits runs/spoken_digits_data/test.jsonl
+#   anytune eval runs/spoken_digits --data runs/spoken_digits_data/test.jsonl
 llm: HuggingFaceTB/SmolLM2-135M-Instruct
 encoders:
   audio: openai/whisper-small

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from anytune.data.sample import Sample
+from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError
 from anytune.models.batch import IGNORE, Example, TokenBatch
 from anytune.models.exporting import merge_lora, write_adapter, write_lm
@@ -20,7 +21,7 @@ from anytune.models.generation import Generator
 from anytune.models.layouts import Abilities, Layout
 from anytune.models.pretrained import folder_of
 from anytune.models.processor import Processor
-from anytune.models.protocol import Component, Reply, StepOutput, TextListener, TunableModel
+from anytune.models.protocol import Component, PromptTooLong, Reply, StepOutput, TextListener, TunableModel
 from anytune.options import Modality, Recipe, Sampling
 
 
@@ -41,7 +42,7 @@ class ChatModel(TunableModel):
     ) -> None:
         super().__init__()
         self.lm, self.processor, self.abilities, self.recipe = lm, processor, abilities, recipe
-        self._components = components
+        self._components, self.takes = components, tuple(processor.readers)
         self._generator = Generator(lm, processor.chat, processor.filler_id, processor.signal_ids)
 
     @abstractmethod
@@ -62,12 +63,13 @@ class ChatModel(TunableModel):
             labels = torch.tensor([t for one in examples for t in one.targets if t != IGNORE], dtype=torch.long)
             with loss.scoring(self.lm.get_output_embeddings(), labels) as scores:
                 _, targets, others = self._run(examples)
-            total, correct = scores
+            total, correct, each = scores
         else:
             logits, targets, others = self._run(examples)
-            total = F.cross_entropy(logits.float(), targets, reduction="sum")
-            correct = (logits.argmax(dim=1) == targets).sum()
-        return StepOutput({"lm": total, **others}, {"accuracy": (100.0 * correct, len(targets))})
+            each = F.cross_entropy(logits.float(), targets, reduction="none")
+            total, correct = each.sum(), (logits.argmax(dim=1) == targets).sum()
+        by_sample = () if self.training else _by_sample(each, batch.examples)
+        return StepOutput({"lm": total, **others}, {"accuracy": (100.0 * correct, len(targets))}, by_sample)
 
     @property
     def fuses_loss(self) -> bool:
@@ -84,8 +86,17 @@ class ChatModel(TunableModel):
         for modality in sorted(set(sampling.force) - set(self.makes)):
             raise AnytuneError(f"{modality} cannot be forced, as the model has no decoders.{modality}")
         prompts = [self.processor.prompt(sample) for sample in samples]
+        if (limit := self.max_prompt_tokens) and (longest := max(len(prompt.ids) for prompt in prompts)) > limit:
+            raise PromptTooLong(f"a prompt has {longest:,} tokens, and max_prompt_tokens is {limit:,}")
         groups = [prompts] if self.abilities.pads_left else [[prompt] for prompt in prompts]
-        return [reply for group in groups for reply in self._answer(group, sampling, lockstep, listener)]
+        replies = [reply for group in groups for reply in self._answer(group, sampling, lockstep, listener)]
+        return [replace(reply, prompt_tokens=len(prompt.ids)) for reply, prompt in zip(replies, prompts, strict=True)]
+
+    def answer_length(self, answer: Message) -> int:
+        tokenizer, blocks = self.processor.chat.tokenizer, self.processor.signal_ids.blocks
+        text = "".join(part for part in answer.parts if isinstance(part, str))
+        signals = sum(len(blocks.get(part.modality, ())) for part in answer.parts if not isinstance(part, str))
+        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False)) + signals
 
     def _follow_weights(self, modality: Modality, weights: Sequence[Tensor], loaded: Collection[Tensor]) -> None:
         """Features of weights that an earlier stage has tuned are cached apart from those of the published ones."""
@@ -119,6 +130,11 @@ class ChatModel(TunableModel):
 
     def _add_token_rows(self) -> None:
         """Puts into the LM's vocabulary whatever tokens live beside it."""
+
+
+def _by_sample(losses: Tensor, examples: Sequence[Example]) -> list[tuple[float, int]]:
+    counts = [sum(target != IGNORE for target in example.targets) for example in examples]
+    return [(float(own.sum()), len(own)) for own in losses.detach().cpu().double().split(counts)] if counts else []
 
 
 def labels_of(examples: Sequence[Example], layout: Layout) -> tuple[Tensor, Tensor]:

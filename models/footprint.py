@@ -80,7 +80,7 @@ class Footprint:
         self.encoding = max(self.encoding, share * rehearsal.peak)
         return 0.0
 
-    def packed_weights(self) -> set[nn.Parameter]:
+    def packed_weights(self) -> set[torch.Tensor]:
         """Those that `quantize` holds in 4 bits."""
         lm = self._model.lm
         layers = (layer for layer in lm.get_decoder().modules() if isinstance(layer, nn.Linear))

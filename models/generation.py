@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from anytune.errors import AnytuneError
 from anytune.models.blocks import BlockRules
 from anytune.models.chat import MEDIA, ChatFormat
 from anytune.models.layouts import Layout
 from anytune.models.pretrained import quiet_transformers
 from anytune.models.probe import context_length
-from anytune.models.protocol import Draft, Reply, TextListener
+from anytune.models.protocol import Draft, PromptTooLong, Reply, TextListener
 from anytune.models.signals import SignalIds
 from anytune.models.taps import editing_embeddings
 from anytune.options import Sampling
@@ -49,7 +48,7 @@ class Generator:
         width = layout.inputs["input_ids"].shape[1]
         room = context_length(self.lm) - width
         if room < 1:
-            raise AnytuneError(f"a prompt has {width} tokens, and the LM takes only {context_length(self.lm)}")
+            raise PromptTooLong(f"a prompt has {width} tokens, and the LM takes only {context_length(self.lm)}")
         samples = sampling.temperature > 1e-5  # anything colder is greedy in effect, and would overflow
         config = GenerationConfig(
             max_new_tokens=min(sampling.max_new_tokens, room),
@@ -96,7 +95,7 @@ class Generator:
         first, *rests = self.chat.answer_text(words, [count for count, _ in blocks]).split(MEDIA)
         items = [item for _, item in blocks] if drafts is None else drafts
         parts = [first, *(part for pair in zip(items, rests, strict=True) for part in pair)]
-        return Reply(tuple(part for part in parts if part != ""), "stop" if length < len(ids) else "length")
+        return Reply(tuple(part for part in parts if part != ""), "stop" if length < len(ids) else "length", len(ids))
 
 
 def _length_before(ids: list[int], stop_ids: Collection[int]) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from anytune.data.generated import GeneratedMedia
 from anytune.data.problems import Problem
-from anytune.data.sample import Sample
+from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError
 from anytune.options import Modality, Recipe, Sampling
 
@@ -67,6 +67,8 @@ class StepOutput(NamedTuple):
     """Each is divided by its count over the whole update. The model trains on their total."""
     metrics: Mapping[str, tuple[Tensor, float]]
     """Sum and count. `accuracy` is in percent."""
+    by_sample: Sequence[tuple[float, int]] = ()
+    """Outside training, each sample's summed cross-entropy and its labels, in the order of the batch's origins."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ class Reply:
     parts: tuple[Any, ...]
     """Text and media in order. A model gives each item as a `Draft`, and the agent makes it `GeneratedMedia`."""
     finish_reason: Literal["stop", "length"]
+    tokens: int = field(default=0, compare=False)
+    """With the one that ended it."""
+    prompt_tokens: int = field(default=0, compare=False)
 
     @property
     def text(self) -> str:
@@ -102,6 +107,10 @@ class Reply:
     @property
     def media(self) -> tuple[Any, ...]:
         return tuple(part for part in self.parts if not isinstance(part, str))
+
+
+class PromptTooLong(AnytuneError):
+    pass
 
 
 TextListener = Callable[[str], bool]
@@ -118,8 +127,11 @@ class TunableModel(nn.Module, ABC):
     processor: Callable[[Sequence[Sample]], Batch]
     """Several threads call it at once."""
     recipe: Recipe | None = None
+    takes: Collection[Modality] = ()
     makes: Collection[Modality] = ()
     """The modalities that it can answer with."""
+    max_prompt_tokens: int | None = None
+    """A limit beside the LM's own."""
     noise_seed: int = 0
     """Set for each update, alike on all ranks, for noise that must not depend on how the batch is split."""
 
@@ -139,6 +151,10 @@ class TunableModel(nn.Module, ABC):
 
     @abstractmethod
     def components(self) -> list[Component]: ...
+
+    def answer_length(self, answer: Message) -> int:
+        """About how many tokens it takes to write."""
+        return sum(len(part.encode()) if isinstance(part, str) else 1 for part in answer.parts)
 
     def prepare(self, samples: Sequence[Sample], workers: int) -> Iterator[RowReport]:
         """Before step 1, check each row in turn and do the work on it that need not be repeated."""

@@ -1,10 +1,12 @@
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from anytune import DeepSpeedAgent, build_model
-from tests.files import answering_rows, chat, mixed_rows, write_library, write_rows
+from tests.files import answering_rows, chat, mixed_rows, write_image, write_library, write_rows
 from tests.tiny import Zoo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -96,6 +98,7 @@ def small_args(zoo, rows, tmp_path_factory):
         "batch_size": 3,
         "lr": 1e-2,
         "logging_step": 1,
+        "report_samples": 0,
     }
 
 
@@ -115,3 +118,33 @@ def make_agent(model_args):
         return DeepSpeedAgent(build_model(args), args)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def taught(model_args, quick_learner, zoo, library, rows, answers, tmp_path_factory):
+    """A run that takes and makes every modality, and knows its rows by heart. Only a picture tells its word."""
+    folder = tmp_path_factory.mktemp("taught")
+    words = ("one", "two", "three", "four", "five", "six", "left", "right")
+    pictures = [
+        chat("<image> Which?", w, images=[write_image(folder / f"{w}.png", 10 + n)]) for n, w in enumerate(words)
+    ]
+    others = [*rows[2:5], *rows[6:], answers[0], answers[2], answers[4], chat("html", "<b>&amp;</b>")]
+    files = [write_rows(folder / "pictures.jsonl", pictures), write_rows(folder / "others.jsonl", others)]
+    args = model_args | quick_learner | {"decoders": dict.fromkeys(("image", "audio", "video"), str(library))}
+    args |= {"retrieval_encoder": zoo["sentences"], "output_head": "linear", "tokens": {"image": 2, "video": 2}}
+    args |= {"data": files, "val_data": files, "val_steps": 60, "best_metric": "-cer", "max_steps": 120}
+    args |= {"batch_size": 17, "micro_batch_tokens": 4096, "lr": 7e-3, "save_path": folder / "pupil"}
+    DeepSpeedAgent(build_model(args), args).fit()
+    agent = DeepSpeedAgent.from_checkpoint(folder / "pupil")
+    return SimpleNamespace(run=folder / "pupil", agent=agent, args=args, files=files, pictures=pictures, others=others)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    with sync_playwright() as playwright:
+        # No name resolves, so that neither a page nor the browser itself reaches anything but loopback.
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=program, args=[offline, "--no-proxy-server"])

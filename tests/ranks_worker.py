@@ -1,7 +1,9 @@
 """Trains many scenarios in one launch, on however many ranks it is given, and leaves checkpoints to compare."""
 
+import io
 import json
 import sys
+from contextlib import redirect_stdout
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from torch import distributed as dist
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
 from anytune.agent.ranks import Ranks
+from anytune.cli import main
 from tests import own_models
 from tests.reference import logits
 from tests.runs import At, stop_at
@@ -131,6 +134,13 @@ def branch(args, rows, out):
     except AnytuneError as error:
         return {"error": str(error)}
     return {}
+
+
+def score(args, rows, out):
+    flags = ["--data", args["data"], "--batch_size", "1", "--output", str(out / "predictions.jsonl"), "--json"]
+    with redirect_stdout(printed := io.StringIO()):
+        assert main(["eval", args["checkpoint"], *flags]) == 0
+    return json.loads(printed.getvalue() or "{}")
 
 
 def run_scenarios(job, out):

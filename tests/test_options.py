@@ -7,9 +7,15 @@ import pytest
 
 from anytune import TrainOptions
 from anytune.agent.arguments import resolve_options
+from anytune.agent.ds_config import Hardware, configure
+from anytune.agent.ds_json import read_ds_config
+from anytune.agent.stages import read_stages, unstarted
 from anytune.cli import main
+from anytune.command_options import Evaluating, Planning, Serving
+from anytune.config import read_config
 from anytune.flags import Parser
 from tests.launch import ROOT, run
+from tests.reading import command
 
 
 def test_given_values_win_over_the_config_file(tmp_path):
@@ -51,6 +57,12 @@ def test_a_config_file_saved_on_windows(tmp_path, name, text, encoding):
         ("train --config nowhere.yaml", "cannot read nowhere.yaml"),
         ("predict run --promt hello", "did you mean --prompt?"),
         ("predict run --prompt <image>", "1 <image> marker but 'images' lists 0 files"),
+        ("eval run", "missing --data"),
+        ("eval run --data a --batch_size 0", "batch_size should be greater than 0"),
+        ("report nowhere", "no such run: nowhere"),
+        ("report run --output run/notes.txt", "should end in .html"),
+        ("report run --checkpoint best", "--checkpoint needs --data"),
+        ("serve nowhere", "no such checkpoint"),
         ("census", "give a checkpoint or --llm"),
         ("census run --lora_r 4", "--lora_r cannot be given"),
     ],
@@ -87,9 +99,22 @@ def test_help_and_a_misspelt_flag_import_nothing_slow(arguments):
     assert "anytune" in packages and not packages & {"torch", "transformers", "deepspeed", "numpy", "av", "PIL"}
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
-def test_the_examples_are_valid(example):
-    assert resolve_options({"config": example}).llm
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_and_recipes_are_valid(example):
+    flags = {"config": example, "save_path": "run"}
+    for values in read_stages(flags) or [flags]:
+        options = resolve_options(unstarted(values))
+        settings = configure(read_ds_config(options.ds_config_path), options, 10**6, Hardware(8, "bf16", True), None)
+        assert options.llm and settings.total_steps > 0
+
+
+def test_the_template_has_every_option_at_its_default(tmp_path, capsys):
+    template = command(capsys, "config").out
+    (bare := tmp_path / "bare.yaml").write_text(re.sub(r"(?m)^# ", "", template))
+    assert read_config(bare).keys() == TrainOptions.model_fields.keys() - {"local_rank"} | {"stages"}
+    assert resolve_options({"config": bare}).model_dump() == TrainOptions().model_dump()
+    (edited := tmp_path / "edited.yaml").write_text(template.replace("# lr: null", "lr: 1e-4"))
+    assert resolve_options({"config": edited}) == TrainOptions(lr=1e-4)
 
 
 def test_arguments_get_their_types_from_their_looks_unless_quoted(tmp_path):
@@ -108,6 +133,10 @@ def test_arguments_get_their_types_from_their_looks_unless_quoted(tmp_path):
     assert resolve_options(options) == options
 
 
-def test_every_option_is_documented():
-    manual = (ROOT / "docs" / "options.md").read_text()
-    assert [name for name in TrainOptions.model_fields if f"`--{name}" not in manual] == []
+@pytest.mark.parametrize(
+    ("options", "page"),
+    [(TrainOptions, "options"), (Planning, "plan"), (Evaluating, "evaluation"), (Serving, "serving")],
+)
+def test_every_option_is_documented(options, page):
+    manual = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in options.model_fields if f"`--{name}" not in manual] == []

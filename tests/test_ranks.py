@@ -38,7 +38,7 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
 
     # LoRA of rank 3 on an odd vocabulary give a tensor that two ranks cannot share evenly.
     targets = ["q_proj", "v_proj", "lm_head"]
-    base = {**model_args, "lr": 1e-3, "logging_step": 1, "cache_dir": str(root / "cache")}
+    base = {**model_args, "lr": 1e-3, "logging_step": 1, "cache_dir": str(root / "cache"), "report_samples": 0}
     whole_run = {**base, "data": str(data), "batch_size": 7, "epochs": 2}
     odd = {**base, "llm": zoo["qwen3"], "lora_targets": targets}
     later = {**odd, "init_from": str(root / "one" / "odd")}
@@ -49,6 +49,8 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
 
     making = {**base, **maker_args, "output_head": "transformer", "denoise_weight": 0.5, "lr": 1e-4, "val_replies": 3}
     making |= dict.fromkeys(["data", "val_data"], str(write_rows(root / "answers.jsonl", answers))) | {"batch_size": 3}
+
+    making["report_samples"] = 3
 
     fading = [chat("<image>", "one", images=[name]) for name in ("good.png", "bad.png", "gone.png")]
     skipping = {**base, "data": [*rows[6:], *fading], "val_data": [*fading, rows[7]], "skip_bad_rows": True}
@@ -83,7 +85,7 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
     for name in ("zero2", "zero3"):
         two |= {f"{name}-{variant}": ("train_by_hand", args | presets[name]) for variant, args in variants.items()}
 
-    plain = {"lr": 1e-3, "logging_step": 1, "precision": "fp32"}
+    plain = {"lr": 1e-3, "logging_step": 1, "precision": "fp32", "report_samples": 0}
     tasks = {"weigh": ("weigh", plain), "spell": ("spell", plain)}
     for method, changes in METHODS.items():
         if name := changes.get("llm"):
@@ -95,6 +97,9 @@ def runs(model_args, maker_args, zoo, rows, answers, data, tmp_path_factory):
         one[name] = (task, args | presets["zero0"])
         two |= {f"{preset}-{name}": (task, args | presets[preset]) for preset in ("zero2", "zero3")}
     two |= {f"{preset}-branch": ("branch", presets[preset]) for preset in ("zero0", "zero2")}
+
+    scoring = {"checkpoint": str(root / "one" / "answer"), "data": making["data"]}
+    one["score"] = two["score"] = ("score", scoring)
 
     run_scenarios({"rows": rows, "scenarios": one}, root / "one")
     (root / "job.json").write_text(json.dumps({"rows": rows, "scenarios": two}))
@@ -143,6 +148,17 @@ def test_ranks_that_answer_with_different_media_train_validate_and_predict_as_on
     assert curve(folder)[-1] == pytest.approx(curve(runs.one / "answer")[-1], rel=1e-4)
     assert result(folder)["replies"] | result(folder, 1)["replies"] == expected["replies"]
     assert result(folder)["pixels"][0] == pytest.approx(expected["pixels"][0], abs=1)
+    ours, theirs = (json.loads((one / "log/run.json").read_text())["samples"] for one in (folder, runs.one / "answer"))
+    assert [row["origin"] for row in ours["rows"]] == [row["origin"] for row in theirs["rows"]] != []
+
+
+def test_eval_on_two_ranks_gives_what_one_gives(runs):
+    ours, theirs = result(runs.two / "score"), result(runs.one / "score")
+    for modality, figures in theirs["by_modality"].items():
+        assert ours["by_modality"][modality] == pytest.approx(figures, rel=1e-4)
+    assert result(runs.two / "score", 1) == {}
+    ours, theirs = (rows_in(folder / "score" / "predictions.jsonl") for folder in (runs.two, runs.one))
+    assert len(ours) == 8 and ours == [row | {"loss": pytest.approx(row["loss"], rel=1e-4)} for row in theirs]
 
 
 @pytest.mark.parametrize("preset", STAGES)

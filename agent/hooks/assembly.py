@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from anytune.agent.hooks.base import EVENTS, Hook, Requests
 from anytune.agent.hooks.checkpointing import Checkpointing
 from anytune.agent.hooks.hub import HubPush
+from anytune.agent.hooks.logs import Logging, WeightsAndBiases
 from anytune.agent.hooks.memory import CacheRelease
-from anytune.agent.hooks.replies import MediaReplies
-from anytune.agent.hooks.reporting import Logging, WeightsAndBiases
+from anytune.agent.hooks.replies import Replies, rows_to_answer
+from anytune.agent.hooks.report import Report
 from anytune.agent.hooks.validation import BestResult, Validation
+from anytune.agent.progress import log_place
 from anytune.agent.training import Training
 from anytune.console import log
 from anytune.errors import AnytuneError, closest
@@ -59,8 +61,8 @@ def assemble_hooks(training: Training, own: Sequence[Hook], requests: Requests) 
     best = None
     if options.val_data:
         hooks.append(Validation(training))
-        if training.model.makes and options.val_replies:
-            hooks.append(MediaReplies(training))
+        if count := rows_to_answer(training, own):
+            hooks.append(Replies(training, count))
     if options.val_data or options.best_metric or options.early_stopping_patience:
         hooks.append(best := BestResult(training, [*hooks, *own]))
     if options.wandb_project:
@@ -69,6 +71,8 @@ def assemble_hooks(training: Training, own: Sequence[Hook], requests: Requests) 
         hooks.append(Checkpointing(training, requests, best))
     if options.hub_repo:
         hooks.append(HubPush(training, best))
+    if logs := log_place(options):
+        hooks.append(Report(training, logs))
 
     named, seen = {}, Counter[str]()
     for hook in [*hooks, *own]:  # ours first, so that a user's class of the same name cannot take their state

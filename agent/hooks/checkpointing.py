@@ -88,12 +88,14 @@ class Checkpointing(ClosingHook):
         by_steps = options.save_steps and run.step % options.save_steps == 0
         by_epochs = options.save_epochs and run.ends_epoch and run.epoch % options.save_epochs == 0
         if by_steps or by_epochs or self._requests.save:
-            self._save(run.step)
+            with training.progress.timing("saving"):
+                self._save(run.step)
 
     def close_training(self, run: Run) -> None:
-        if self._saved_step != run.step:
-            self._save(run.step)
-        self._training.finish_writing()
+        with self._training.progress.timing("saving"):
+            if self._saved_step != run.step:
+                self._save(run.step)
+            self._training.finish_writing()
 
     def _save(self, step: int) -> None:
         self._saved_step, self._requests.save = step, False

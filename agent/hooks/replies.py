@@ -1,90 +1,79 @@
-"""Validating by free generation: does media come when it should, and only then?"""
+"""Validating by free generation."""
 
 import math
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 
+from anytune.agent.evaluation.answers import Case, answered, preview, room_for
+from anytune.agent.evaluation.scores import REPLY_METRICS, TEXT_METRICS, WHEN_ASKED, WHEN_NOT_ASKED, score
 from anytune.agent.hooks.base import Hook, Run
 from anytune.agent.progress import VALIDATION
-from anytune.agent.randomness import undisturbed
 from anytune.agent.training import Training
-from anytune.console import log
 from anytune.data.order import shuffled
-from anytune.data.sample import Output, Sample
-from anytune.errors import first_line
-from anytune.models.protocol import Reply
-from anytune.options import Sampling
+from anytune.errors import AnytuneError
+from anytune.models.own import OwnModel
+from anytune.models.protocol import Draft, Reply
 
-_WHEN_ASKED, _WHEN_NOT_ASKED = "media_when_asked", "no_media_when_not_asked"
-_REPLY_TOKENS = 128
+_ROWS_WITH_DECODERS = 64
 
 
-class MediaReplies(Hook):
-    """Answers some rows greedily, up to their last answer. Half of them ask for media, if the data allows."""
+def rows_to_answer(training: Training, own_hooks: Sequence[Hook]) -> int:
+    options = training.options
+    if isinstance(training.model, OwnModel):
+        if options.val_replies:
+            raise AnytuneError("val_replies is not for a model of your own; score its replies in a hook")
+        return 0
+    if options.val_replies is not None:
+        return options.val_replies
+    theirs = {name.removeprefix(VALIDATION) for hook in own_hooks for name in hook.val_metrics}
+    if (options.best_metric or "")[1:].removeprefix(VALIDATION) in set(REPLY_METRICS) - theirs:
+        return len(training.plan.val.entries)
+    return _ROWS_WITH_DECODERS if training.model.makes else 0
+
+
+class Replies(Hook):
+    """Answers `count` rows greedily, up to their last answer. Half of them ask for media, if the data allows."""
 
     priority = 11
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, count: int) -> None:
         self._training = training
-        cases = [_case(sample) for sample in training.plan.val.entries.samples]
-        asking, others = [case for case in cases if case[1]], [case for case in cases if not case[1]]
-        limit = training.options.val_replies
-        asking = _spread(asking, max(limit - len(others), (limit + 1) // 2))
-        self._cases = asking + _spread(others, limit - len(asking))
-        self.val_metrics = tuple({_WHEN_ASKED if wanted else _WHEN_NOT_ASKED for _, wanted in self._cases})
+        cases = [case for sample in training.plan.val.entries.samples if (case := Case.of(sample))]
+        asking, others = [case for case in cases if case.wanted], [case for case in cases if not case.wanted]
+        asking = _spread(asking, max(count - len(others), (count + 1) // 2))
+        self._cases = asking + _spread(others, count - len(asking))
+        self._room = room_for(training.model, self._cases)
+        media = {WHEN_ASKED if case.wanted else WHEN_NOT_ASKED for case in self._cases if training.model.makes}
+        self.val_metrics = (*TEXT_METRICS, *sorted(media)) if self._cases else ()
 
     def after_step(self, run: Run) -> None:
         if VALIDATION + "loss" not in run.metrics:
             return
-        cases = [case for case in self._cases if case[0].origin not in self._training.feed.bad_rows.origins]
-        ranks, own = self._training.ranks, self._training.ranks.share(cases)
-        prompts = [prompt for prompt, _ in own]
-        prompts += [prompt for prompt, _ in cases[: -(-len(cases) // ranks.data_size) - len(own)]]  # as many on each
-        sampling = Sampling(max_new_tokens=_REPLY_TOKENS, seed=run.options.seed)
-        replies = self._training.predictor.drafts(prompts, sampling, self._training.settings.micro_batch_size)
-        right: Counter[str] = Counter()
-        for (_, wanted), reply in zip(own, replies, strict=False):
-            made = {item.modality for item in reply.media}
-            right[_WHEN_ASKED if wanted else _WHEN_NOT_ASKED] += wanted <= made if wanted else not made
-        names = sorted(self.val_metrics)
-        for name, total in zip(names, ranks.totals([right[name] for name in names]), strict=True):
-            asked = sum(bool(wanted) == (name == _WHEN_ASKED) for _, wanted in cases)
-            run.metrics[VALIDATION + name] = total / asked if asked else math.nan
-        # A pipeline may take longer than a collective's timeout, so it runs beside the ranks' meetings.
-        with undisturbed(ranks.device), ThreadPoolExecutor(1) as pool:
-            shows = run.rank == 0 and self._training.progress.has_board
-            showing = pool.submit(self._show, run, prompts[: len(own) * shows], replies, sampling)
-            self._training.wait_while(lambda seconds: bool(wait([showing], seconds).not_done))
-        showing.result()
+        training = self._training
+        cases = [case for case in self._cases if case.prompt.origin not in training.feed.bad_rows.origins]
+        with training.progress.timing("validation"):
+            results = list(answered(training.predictor, cases, self._room, training.settings.micro_batch_size))
+            figures = score([outcome for outcome, _ in results], with_media=bool(training.model.makes))
+            run.metrics |= {VALIDATION + name: figures.get(name, math.nan) for name in self.val_metrics}
+            drawn = [(case, reply) for case, (_, reply) in zip(cases, results, strict=True) if reply]
+            training.slowly_on_first(partial(self._show, run, drawn if training.progress.has_board else []))
 
-    def _show(self, run: Run, prompts: list[Sample], replies: list[Reply], sampling: Sampling) -> None:
+    def _show(self, run: Run, drawn: list[tuple[Case, Reply]]) -> None:
         shown: Counter[str] = Counter()
-        for prompt, reply in zip(prompts, replies, strict=False):
-            for draft in reply.media:
-                if shown[draft.modality] == run.options.val_previews:
-                    continue
+        drafts: list[tuple[Draft, str]] = [
+            (draft, f"{case.prompt.messages[-1].text} → {reply.text}") for case, reply in drawn for draft in reply.media
+        ]
+        for draft, conversation in drafts:
+            if shown[draft.modality] < run.options.val_previews:
                 shown[draft.modality] += 1
-                parts = prompt.messages[-1].parts
-                request = "".join(part if isinstance(part, str) else f"<{part.modality}>" for part in parts)
-                try:
-                    media = draft.render(sampling, sampling.seed)
-                except Exception as error:  # such as a lack of memory: a picture is not worth a run
-                    log.warning(f"no preview of {draft.modality}: {first_line(error)}")
-                    continue
-                tag = f"{VALIDATION}{draft.modality}-{shown[draft.modality]}"
-                self._training.progress.show(tag, run.step, f"{request} → {reply.text}", media)
+                if media := preview(draft, run.options.seed):
+                    tag = f"{VALIDATION}{draft.modality}-{shown[draft.modality]}"
+                    self._training.progress.show(tag, run.step, conversation, media)
         if shown:
             self._training.model.rest()
 
 
-def _case(sample: Sample) -> tuple[Sample, set[str]]:
-    """The conversation before its last answer, and the modalities in that answer."""
-    turn = max(index for index, message in enumerate(sample.messages) if message.role == "assistant")
-    wanted: set[str] = {part.modality for part in sample.messages[turn].parts if isinstance(part, Output)}
-    return replace(sample, messages=sample.messages[:turn]), wanted
-
-
-def _spread(cases: list[tuple[Sample, set[str]]], count: int) -> list[tuple[Sample, set[str]]]:
+def _spread(cases: list[Case], count: int) -> list[Case]:
     """Files are often sorted by kind, so their first rows are no fair sample."""
     return [cases[index] for index in shuffled(len(cases), 0, 0)[:count]]

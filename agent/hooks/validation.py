@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from anytune.agent.evaluation.scores import BETTER_LOW, REPLY_METRICS, TEXT_METRICS
 from anytune.agent.hooks.base import ClosingHook, Hook, Run
 from anytune.agent.progress import VALIDATION
 from anytune.agent.training import Training
@@ -20,7 +21,8 @@ class Validation(Hook):
     def after_step(self, run: Run) -> None:
         every = run.options.val_steps
         if run.step == run.total_steps or (run.step % every == 0 if every else run.ends_epoch):
-            figures = self._training.evaluate(self._training.plan.val.entries)
+            with self._training.progress.timing("validation"):
+                figures = self._training.evaluate(self._training.plan.val.entries)
             run.metrics |= {VALIDATION + name: value for name, value in figures.items()}
 
 
@@ -40,9 +42,16 @@ class BestResult(ClosingHook):
         if not known:
             raise AnytuneError(f"{'best_metric' if options.best_metric else 'early_stopping_patience'} needs val_data")
         if self.metric not in known:
+            if self.metric in REPLY_METRICS:
+                raise AnytuneError(f"best_metric: {self.metric} needs val_replies, and val_data with such answers")
+            known |= set(TEXT_METRICS) if val else set()
             hint = suggestion(self.metric, known) or f"; there are {', '.join(sorted(known))}"
             raise AnytuneError(f"best_metric: validation has no metric {self.metric}{hint}")
-        self._basis = [self.sign, self.metric, val.identity]
+        self._basis: list[Any] = [self.sign, self.metric, val.identity]
+        if self.metric in REPLY_METRICS:
+            self._basis.append(options.val_replies)
+        if self.metric in {"loss", "accuracy", *REPLY_METRICS} and (self.sign < 0) != (self.metric in BETTER_LOW):
+            log.warning(f"best_metric {goal} will take the worst result for the best; mind the sign")
         self.value: float | None = None
         self.step: int | None = None
         self._waited = 0
@@ -88,4 +97,6 @@ class BestResult(ClosingHook):
         if state["basis"] == self._basis:
             self.value, self.step, self._waited = state["value"], state["step"], state["waited"]
         else:
-            log.warning("best_metric or val_data has changed, so earlier results no longer count towards best")
+            log.warning(
+                "best_metric, val_data or val_replies has changed, so earlier results no longer count towards best"
+            )

@@ -10,15 +10,19 @@ from contest import HERE, Contender, compete, loss_gap, ours, plain_loop, planne
 from floor import operations, peak_rate
 from workloads import WORKLOADS
 
-# The fastest that were found. docs/speed.md lists the others that were tried.
-_TRL_SETTINGS = {"T": {"packing": True}, "V": {}}
+# TRL's fastest that were found. It packs the 64 chats into 28 rows, so 4 of those make about as many updates as ours.
+_ROW_BY_ROW: dict[str, object] = {"packing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+_TRL_SETTINGS: dict[str, dict[str, dict[str, object]]] = {
+    "T": {"TRL, tuned": _ROW_BY_ROW, "TRL, batch 8": {"packing": True}},
+    "V": {"TRL": {}},
+}
 
 
 def contenders_for(name: str, trl_python: str, trl_settings: list[dict[str, object]] | None) -> list[Contender]:
     own = [ours()] if name == "T" else [ours("anytune, cold", is_cold=True), ours("anytune, warm")]
     if name not in _TRL_SETTINGS:
         return [*own, plain_loop()]
-    tried = {f"TRL {json.dumps(one)}": one for one in trl_settings} if trl_settings else {"TRL": _TRL_SETTINGS[name]}
+    tried = {f"TRL {json.dumps(one)}": one for one in trl_settings} if trl_settings else _TRL_SETTINGS[name]
     return own + [
         Contender(label, [trl_python, HERE / "with_trl.py", "{}", json.dumps(one)]) for label, one in tried.items()
     ]
@@ -38,9 +42,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             job = WORKLOADS[name](root := Path(folder)) | {"precision": "fp32"}
             least = {cache: count / rate for cache, count in operations(job).items()}
-            ours().run(
-                job | {"max_steps": 1}, root, is_offline=False
-            )  # downloads, and what anytune notes once about a model
+            # This downloads, and makes what anytune notes once about a model.
+            ours().run(job | {"max_steps": 1}, root, is_offline=False)
             compete(contenders := contenders_for(name, args.trl_python, args.trl_settings), job, root, args.rounds)
             print(f"\n{name}: {WORKLOADS[name].__doc__}\n{standings(contenders, least)}")
             planned, measured = planned_peak(root), contenders[0].median("peak")

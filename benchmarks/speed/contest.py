@@ -38,7 +38,8 @@ class Contender:
             shutil.rmtree(used, ignore_errors=True)
         folder.mkdir()
         hook = {"class": f"{HERE / 'with_anytune.py'}:Timing", "folder": str(folder)}
-        own = {"save_path": str(folder / "saved"), "cache_dir": str(root / "cache"), "hooks": [hook]}
+        own: dict[str, Any] = {"save_path": str(folder / "saved"), "cache_dir": str(root / "cache"), "hooks": [hook]}
+        own["report_samples"] = 0  # they come after the timed steps, and would only lengthen the wait
         (folder / "job.json").write_text(json.dumps(job | own))
         launch = time.time()
         output_of([str(word).replace("{}", str(folder), 1) for word in self.words], is_offline)

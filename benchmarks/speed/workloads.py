@@ -23,7 +23,7 @@ LORA = {"lora_r": 8, "lora_alpha": 16, "lora_targets": ["q_proj", "k_proj", "v_p
 Job = dict[str, Any]
 
 
-def words(rng: np.random.Generator, count: int) -> str:
+def words(rng: np.random.Generator, count: int | np.integer) -> str:
     return " ".join(rng.choice(WORDS, count))
 
 

@@ -18,6 +18,7 @@ from anytune.errors import AnytuneError, first_line, missing_extra
 from anytune.models.decoders.base import Decoder
 from anytune.models.fingerprint import content_digest, digest, weights_fingerprint
 from anytune.models.pretrained import quiet_transformers
+from anytune.models.quantizing import import_bitsandbytes
 from anytune.options import Sampling
 
 _INDEX = "model_index.json"
@@ -30,6 +31,7 @@ _OWN_CODE = "it is not made of the classes of diffusers, and its own code is nev
 
 
 def _diffusers() -> Any:
+    import_bitsandbytes()  # or diffusers would, in the way that reaches for the hub
     try:
         import diffusers
     except ImportError:

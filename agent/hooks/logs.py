@@ -9,7 +9,6 @@ from anytune.agent.hooks.base import ClosingHook, Run
 from anytune.agent.training import Training
 from anytune.console import progress_bar
 from anytune.errors import AnytuneError, first_line, missing_extra
-from anytune.place import without_password
 
 
 class Logging(ClosingHook):
@@ -52,8 +51,7 @@ class WeightsAndBiases(ClosingHook):
         self._training.ranks.on_first(lambda: self._open(run))
 
     def _open(self, run: Run) -> None:
-        config = run.options.model_dump(mode="json", fallback=repr) | self._training.plan.record.adjustable
-        config = {name: without_password(value) if isinstance(value, str) else value for name, value in config.items()}
+        config = self._training.plan.shown_settings
         try:
             self._session = self._wandb.init(
                 project=run.options.wandb_project, id=self._id, resume="allow" if run.step else None, config=config

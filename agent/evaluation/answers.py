@@ -1,0 +1,82 @@
+"""Answering held-out rows by free generation, shared among the ranks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from anytune.agent.prediction import Predictor
+from anytune.console import log, progress_bar
+from anytune.data.generated import GeneratedMedia
+from anytune.data.sample import Message, Output, Sample
+from anytune.errors import first_line
+from anytune.models.protocol import Draft, Reply, TunableModel
+from anytune.options import Sampling
+
+
+class Case(NamedTuple):
+    """A conversation up to the last answer that it trains on, and that answer."""
+
+    prompt: Sample
+    answer: Message
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Case | None":
+        """None where that answer calls a tool, which no text can be compared with."""
+        turn = max(n for n, message in enumerate(sample.messages) if message.role == "assistant" and message.trains)
+        answer = sample.messages[turn]
+        calls = "tool_calls" in (answer.extras or ())
+        return None if calls else cls(replace(sample, messages=sample.messages[:turn]), answer)
+
+    @property
+    def wanted(self) -> list[str]:
+        return sorted({part.modality for part in self.answer.parts if isinstance(part, Output)})
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reference: str
+    prediction: str
+    finish_reason: str
+    wanted: list[str]
+    """The modalities of the answer's media."""
+    made: list[str]
+
+
+def room_for(model: TunableModel, cases: Iterable[Case]) -> int:
+    """So many tokens that a reply which needs more has failed to stop."""
+    return 2 * max((model.answer_length(case.answer) for case in cases), default=0) + 16
+
+
+def answered(
+    predictor: Predictor, cases: Sequence[Case], max_new_tokens: int, batch_size: int
+) -> Iterator[tuple[Outcome, Reply | None]]:
+    """Greedily and in order, the same on every rank. Rank 0 also gets the replies that it drew itself."""
+    ranks, sampling = predictor.ranks, Sampling(max_new_tokens=max_new_tokens, seed=0)
+    span = batch_size * ranks.data_size
+    with progress_bar(len(cases), "answering", "row", leave=False, delay=2) as bar:
+        for start in range(0, len(cases), span):
+            some = list(cases[start : start + span])
+            own = ranks.share(range(len(some)))
+            prompts = [some[index].prompt for index in own]
+            if predictor.lockstep:
+                prompts += [some[0].prompt] * (-(-len(some) // ranks.data_size) - len(own))
+            drawn = ranks.together(partial(predictor.drafts, prompts, sampling, batch_size))
+            replies = dict(zip(own, drawn, strict=False))
+            said = [
+                (n, one.text, one.finish_reason, [item.modality for item in one.media]) for n, one in replies.items()
+            ]
+            everyone = {index: rest for theirs in ranks.gather(said) for index, *rest in theirs}
+            for index, case in enumerate(some):
+                text, reason, made = everyone[index]
+                outcome = Outcome(case.answer.text, text, reason, case.wanted, made)
+                yield outcome, None if ranks.rank else replies.get(index)
+            bar.update(len(some))
+
+
+def preview(draft: Draft, seed: int) -> GeneratedMedia | None:
+    try:
+        return draft.render(Sampling(), seed)
+    except Exception as error:  # such as a lack of memory: a picture is not worth a run
+        log.warning(f"no preview of {draft.modality}: {first_line(error)}")
+        return None

@@ -1,0 +1,78 @@
+"""Keeping what the report needs while a run goes on, and writing the report at its end."""
+
+import math
+import time
+from contextlib import suppress
+
+from anytune.agent.census import take_census
+from anytune.agent.hooks.base import ClosingHook, Run
+from anytune.agent.report.page import REPORT, render
+from anytune.agent.report.samples import Examination
+from anytune.agent.report.summary import Samples, Summary, read_metrics
+from anytune.agent.training import Training
+from anytune.console import log
+from anytune.errors import AnytuneError, first_line
+from anytune.models.own import OwnModel
+from anytune.place import Place, explained
+
+_SECONDS_BETWEEN_NOTES = 60
+
+
+class Report(ClosingHook):
+    """What goes wrong here is only a warning: the checkpoint is saved, and a report is not worth a run."""
+
+    priority = 110
+
+    def __init__(self, training: Training, place: Place) -> None:
+        self._training, self._place = training, place
+        self._noted = -math.inf
+        self._earlier: dict[str, float] = {}
+
+    def before_run(self, run: Run) -> None:
+        if run.rank == 0 and run.step and not self._training.progress.has_started:
+            with suppress(AnytuneError):
+                self._earlier = Summary.read(self._place).seconds
+
+    def close_step(self, run: Run) -> None:
+        if run.rank == 0 and time.monotonic() - self._noted > _SECONDS_BETWEEN_NOTES:
+            self._noted, summary = time.monotonic(), self._summary(run)
+            self._training.background.submit(lambda: self._write(summary, is_final=False))
+
+    def after_run(self, run: Run) -> None:
+        training, samples = self._training, None
+        if not training.progress.has_started:
+            return
+        if run.options.report_samples and not run.interrupted and not isinstance(training.model, OwnModel):
+            try:
+                samples = self._samples(run)
+            except AnytuneError as error:
+                log.warning(f"the report has no samples: {first_line(error)}")
+        if run.rank == 0:
+            summary = self._summary(run).model_copy(update={"samples": samples})
+            training.progress.upload()
+            training.background.submit(lambda: self._write(summary, is_final=True))
+
+    def _samples(self, run: Run) -> Samples | None:
+        training, plan = self._training, self._training.plan
+        rows, source = (plan.val.entries, "validation") if plan.val else (plan.data.entries, "training")
+        examination = Examination(training.measurer, rows, run.options.report_samples)
+        return training.slowly_on_first(lambda: examination.shown(source, run.step, run.options.val_previews > 0))
+
+    def _summary(self, run: Run) -> Summary:
+        spent = self._training.progress.spent
+        seconds = self._earlier | {work: self._earlier.get(work, 0) + spent[work] for work in spent}
+        census = take_census(self._training.model)
+        settings = self._training.plan.shown_settings
+        return Summary(
+            step=run.step, ranks=self._training.ranks.size, settings=settings, census=census, seconds=seconds
+        )
+
+    def _write(self, summary: Summary, is_final: bool) -> None:
+        try:
+            with explained(f"cannot write the report to {self._place}"):
+                summary.write(self._place)
+                if is_final:
+                    (self._place / REPORT).write(render(summary, read_metrics(self._place)))
+                    log.info(f"the report is {self._place / REPORT}")
+        except AnytuneError as error:
+            log.warning(str(error))

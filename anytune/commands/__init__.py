@@ -1,0 +1,1 @@
+"""The commands. Each imports what is slow to import only after its flags have been checked."""

@@ -1,0 +1,1 @@
+"""`anytune serve`: OpenAI's chat API and a chat page, on Starlette."""

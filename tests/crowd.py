@@ -1,0 +1,72 @@
+"""A real `anytune serve`, and the clients that come to it."""
+
+import base64
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+
+@contextmanager
+def served(checkpoint, log, *flags):
+    words = [sys.executable, "-m", "anytune", "serve", checkpoint, "--port", 0, *flags]
+    with log.open("w") as file, subprocess.Popen(list(map(str, words)), stderr=file, env=os.environ) as process:
+        try:
+            while not (found := re.search(r"http://127.0.0.1:(\d+)", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield SimpleNamespace(url=found[0], port=int(found[1]), process=psutil.Process(process.pid), log=log)
+        finally:
+            process.terminate()
+
+
+def encoded(path):
+    return base64.b64encode(Path(path).read_bytes()).decode()
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def messages_of(row):
+    """A row's prompt as OpenAI's API takes it, with its markers left in the text."""
+    parts = [image(f"data:image/png;base64,{encoded(name)}") for name in row.get("images", ())]
+    parts += [
+        {"type": "input_audio", "input_audio": {"data": encoded(name), "format": "wav"}}
+        for name in row.get("audios", ())
+    ]
+    parts += [
+        {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{encoded(name)}"}}
+        for name in row.get("videos", ())
+    ]
+    *earlier, last = row["messages"][:-1]
+    return [*earlier, {"role": "user", "content": [{"type": "text", "text": last["content"]}, *parts]}]
+
+
+@contextmanager
+def sent(server, body, path="/v1/chat/completions", method="POST", **headers):
+    """The connection, once the request has gone."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+        key = {"authorization": f"Bearer {server.key}"} if getattr(server, "key", None) else {}
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, key | headers)
+        yield connection
+
+
+def ask(server, body, *where, **headers):
+    with sent(server, body, *where, **headers) as connection:
+        return (response := connection.getresponse()).status, json.loads(response.read())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
