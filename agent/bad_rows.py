@@ -11,7 +11,7 @@ from anytune.data.sets import Entry
 from anytune.errors import AnytuneError, plural
 from anytune.models.protocol import Batch
 
-REMEDY = "`anytune check` lists more, and --skip_bad_rows true trains without them."
+REMEDY = "`anytune check` lists more, and --skip_bad_rows true goes on without them."
 _MOST_WARNINGS = 20
 
 

@@ -94,8 +94,9 @@ def plan_run(options: TrainOptions, supplied: Supplied | None = None, mpu: Any =
     config = read_ds_config(options.ds_config_path)
     if DeepSpeedJson(config, options).get(ROUND_ROBIN):
         log.warning(f"{ROUND_ROBIN} is turned off: it only changes speed, and it would scramble checkpoints")
-    if options.val_steps and not options.val_data:
-        raise AnytuneError("val_steps needs val_data")
+    for name in ("val_steps", "val_replies"):
+        if getattr(options, name) and not options.val_data:
+            raise AnytuneError(f"{name} needs val_data")
     for name in ("save_steps", "save_epochs", "keep_last", "hub_repo"):
         if getattr(options, name) and not options.save_path:
             raise AnytuneError(f"{name} needs save_path")

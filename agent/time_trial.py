@@ -19,7 +19,8 @@ from anytune.options import TrainOptions
 
 _LEFT_OUT = {
     *("data", "data_weights", "val_data", "val_steps", "streaming", "epochs", "resume", "skip_bad_rows", "hooks"),
-    *("save_path", "save_steps", "save_epochs", "keep_last", "hub_repo", "log_path", "log_each_rank", "wandb_project"),
+    *("val_replies", "save_path", "save_steps", "save_epochs", "keep_last", "hub_repo", "log_path"),
+    *("log_each_rank", "wandb_project"),
 }
 
 

@@ -59,7 +59,7 @@ class Serving(Options):
     max_new_tokens: Count = 1024
     """The longest reply."""
     max_media: Whole = 16
-    """The most media items in a request."""
+    """The most media items in a request, and in a reply."""
     max_pixels: Count = 50_000_000
     """The most pixels in an image or a video frame of a request, or in all frames of an item that it asks for."""
     max_seconds: Positive = 600.0

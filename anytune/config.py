@@ -34,6 +34,8 @@ for _tag in ("int", "float", "timestamp"):
 def read_config(path: Path) -> dict[str, Any]:
     """The option values in a YAML or JSON file."""
     values = read_json(path) if path.suffix.lower() == ".json" else _read_yaml(path)
+    if values is None and path.read_bytes().strip() and path.suffix.lower() != ".json":  # all of it is commented out
+        return {}
     if not isinstance(values, dict):
         raise AnytuneError(f"{path}: a config file should hold `option: value` pairs")
     for key in map(str, values):

@@ -20,6 +20,7 @@ from anytune.models.fingerprint import values_fingerprint
 from anytune.models.generation import Generator
 from anytune.models.layouts import Abilities, Layout
 from anytune.models.pretrained import folder_of
+from anytune.models.probe import context_length
 from anytune.models.processor import Processor
 from anytune.models.protocol import Component, PromptTooLong, Reply, StepOutput, TextListener, TunableModel
 from anytune.options import Modality, Recipe, Sampling
@@ -88,9 +89,21 @@ class ChatModel(TunableModel):
         prompts = [self.processor.prompt(sample) for sample in samples]
         if (limit := self.max_prompt_tokens) and (longest := max(len(prompt.ids) for prompt in prompts)) > limit:
             raise PromptTooLong(f"a prompt has {longest:,} tokens, and max_prompt_tokens is {limit:,}")
-        groups = [prompts] if self.abilities.pads_left else [[prompt] for prompt in prompts]
+        is_batched = self.abilities.pads_left and not self._crowds(prompts, sampling, lockstep)
+        groups = [prompts] if is_batched else [[prompt] for prompt in prompts]
         replies = [reply for group in groups for reply in self._answer(group, sampling, lockstep, listener)]
         return [replace(reply, prompt_tokens=len(prompt.ids)) for reply, prompt in zip(replies, prompts, strict=True)]
+
+    def _crowds(self, prompts: list[Example], sampling: Sampling, lockstep: bool) -> bool:
+        """In one batch, a prompt near the end of the context would cut short the replies to all others."""
+        width = max(len(prompt.ids) for prompt in prompts)
+        crowds = torch.tensor(float(width + sampling.max_new_tokens > context_length(self.lm)))
+        if lockstep:
+            torch.distributed.all_reduce(crowds := crowds.to(self.lm.device))
+        return bool(crowds)
+
+    def leaves_room(self, prompt: Sample) -> bool:
+        return len(self.processor.prompt(prompt).ids) < self.processor.max_length
 
     def answer_length(self, answer: Message) -> int:
         tokenizer, blocks = self.processor.chat.tokenizer, self.processor.signal_ids.blocks

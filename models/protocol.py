@@ -152,6 +152,10 @@ class TunableModel(nn.Module, ABC):
     @abstractmethod
     def components(self) -> list[Component]: ...
 
+    def leaves_room(self, prompt: Sample) -> bool:
+        """Whether an answer to it would begin within the length that rows are cut to."""
+        return True
+
     def answer_length(self, answer: Message) -> int:
         """About how many tokens it takes to write."""
         return sum(len(part.encode()) if isinstance(part, str) else 1 for part in answer.parts)

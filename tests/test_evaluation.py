@@ -1,6 +1,7 @@
 """anytune eval, and generation metrics during training."""
 
 import json
+import os
 
 import jiwer
 import pytest
@@ -108,6 +109,8 @@ def test_a_bad_row_stops_it_or_is_listed_and_data_is_never_overwritten(taught, t
     assert result["rows"] == 3 and "rows.jsonl:4" in result["skipped"][0]
     assert "holds no predictions" in command(capsys, "eval", taught.run, "--data", data, "--output", data, expect=2).err
     assert len(rows_in(data)) == 4
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert "holds no predictions" in command(capsys, "eval", taught.run, "--data", data, "--output", pipe, expect=2).err
 
 
 def test_a_generation_metric_chooses_best(taught, small_agent):
@@ -142,3 +145,19 @@ def test_every_row_is_swapped_with_other_media(marks):
     pairs = list(partners(dict(enumerate(marks))))
     assert all(marks[row] != marks[other] for row, other in pairs)
     assert sorted(row for row, _ in pairs) == (list(range(len(marks))) if len(set(marks)) > 1 else [])
+
+
+def test_a_long_row_neither_stops_it_nor_shortens_the_replies_beside_it(taught, tmp_path, capsys):
+    limit = taught.agent.model.processor.max_length
+
+    def tokens(row):
+        return batch_of(taught.agent.model, [row]).tokens
+
+    spare = limit - tokens(chat("one", "one"))
+    nearly = chat("one" + " one" * (spare * 10 // (tokens(chat("one" + " one" * 10, "one")) - limit + spare)), "one")
+    rows = [chat("one two", "three four five six seven"), nearly, chat("Say hello", "hello", "one " * limit, "two")]
+    assert limit - 3 <= tokens(nearly) <= limit
+    output = tmp_path / "predictions.jsonl"
+    result = evaluate(capsys, taught.run, write_rows(tmp_path / "rows.jsonl", rows), "--output", output)
+    short, _, beyond = rows_in(output)
+    assert short["exact_match"] and "prediction" not in beyond and "1 of the rows end" in result["warnings"][0]

@@ -110,10 +110,12 @@ def test_the_examples_and_recipes_are_valid(example):
 
 def test_the_template_has_every_option_at_its_default(tmp_path, capsys):
     template = command(capsys, "config").out
-    (bare := tmp_path / "bare.yaml").write_text(re.sub(r"(?m)^# ", "", template))
+    (bare := tmp_path / "bare.yaml").write_text(re.sub(r"(?m)^#(?! )", "", template))
     assert read_config(bare).keys() == TrainOptions.model_fields.keys() - {"local_rank"} | {"stages"}
     assert resolve_options({"config": bare}).model_dump() == TrainOptions().model_dump()
-    (edited := tmp_path / "edited.yaml").write_text(template.replace("# lr: null", "lr: 1e-4"))
+    (whole := tmp_path / "whole.yaml").write_text(template)
+    assert resolve_options({"config": whole}) == TrainOptions()
+    (edited := tmp_path / "edited.yaml").write_text(template.replace("#lr: null", "lr: 1e-4"))
     assert resolve_options({"config": edited}) == TrainOptions(lr=1e-4)
 
 

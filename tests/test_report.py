@@ -49,6 +49,8 @@ def test_the_report_in_a_browser(taught, rows, browser, tmp_path, capsys):
 def test_the_command_writes_what_the_run_wrote(taught, tmp_path, capsys):
     command(capsys, "report", taught.run, "--output", tmp_path / "again.html")
     assert (tmp_path / "again.html").read_text() == (taught.run / "log" / "report.html").read_text()
+    command(capsys, "report", taught.run, "--output", tmp_path / "bare.html", "--report_samples", 0)
+    assert "Which?" in (tmp_path / "again.html").read_text() and "Which?" not in (tmp_path / "bare.html").read_text()
     samples = summary(taught.run)["samples"]
     assert (samples["source"], samples["measured"], len(samples["rows"])) == ("validation", 17, 12)
 
@@ -71,6 +73,13 @@ def test_a_report_that_cannot_be_written_costs_only_a_warning(small_agent, tmp_p
     block = At(1, lambda _: (tmp_path / "log" / "report.html" / "taken").mkdir(parents=True))
     small_agent(save_path=tmp_path, report_samples=2, max_steps=2).fit([block])
     assert "warning: cannot write the report" in capsys.readouterr().err and weights(tmp_path)
+
+
+def test_samples_that_fail_cost_only_a_warning(small_agent, tmp_path, capsys):
+    agent = small_agent(save_path=tmp_path, report_samples=2, max_steps=1)
+    agent.model.lm.generate = lambda **_: 1 / 0
+    agent.fit()
+    assert "no samples: division by zero" in capsys.readouterr().err and (tmp_path / "log" / "report.html").exists()
 
 
 @given(st.lists(st.floats(-1e12, 1e12, width=64).map(lambda value: round(value, 12)), min_size=1, max_size=900))

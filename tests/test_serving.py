@@ -109,6 +109,15 @@ def test_generated_media_comes_as_data_urls_and_can_be_spoken_of_again(client, l
     assert "audio" in [item["type"] for item in forced.choices[0].message.media]
 
 
+def test_a_history_may_open_with_a_greeting_and_hold_an_empty_reply(client):
+    empty = client.chat.completions.create(**said("one two", stop="t")).choices[0].message
+    turns = [{"role": "assistant", "content": "hello"}, *said("one two")["messages"], empty, *said("red")["messages"]]
+    assert empty.content == ""
+    assert client.chat.completions.create(model="pupil", messages=turns, max_tokens=1).usage.completion_tokens == 1
+    with pytest.raises(openai.BadRequestError, match="nothing to answer"):
+        client.chat.completions.create(model="pupil", messages=turns[:3])
+
+
 def test_stop_strings_length_and_seeds(client, taught):
     def reply(**settings):
         choice = client.chat.completions.create(**said("one two", **settings)).choices[0]
@@ -306,8 +315,9 @@ def test_the_chat_page(server, browser, taught, rows):
         files = page.evaluate_handle(making, [list(Path(path).read_bytes()), kind])
         page.dispatch_event("body", "drop", {"dataTransfer": files})
 
+    page.get_by_role("button", name="New chat").click()
     drop(rows[4]["videos"][0], "video/x-matroska")
-    expect(afresh("Describe it.")).to_have_text("left to right")
+    expect(say(page, "Describe it.")).to_have_text("left to right")
     drop(__file__, "image/png")
     page.get_by_label("Message").fill("Which?")
     page.get_by_role("button", name="Send").click()

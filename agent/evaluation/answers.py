@@ -21,12 +21,14 @@ class Case(NamedTuple):
     answer: Message
 
     @classmethod
-    def of(cls, sample: Sample) -> "Case | None":
-        """None where that answer calls a tool, which no text can be compared with."""
-        turn = max(n for n, message in enumerate(sample.messages) if message.role == "assistant" and message.trains)
-        answer = sample.messages[turn]
-        calls = "tool_calls" in (answer.extras or ())
-        return None if calls else cls(replace(sample, messages=sample.messages[:turn]), answer)
+    def of(cls, sample: Sample, model: TunableModel) -> "Case | None":
+        """None where that answer calls a tool, which no text can be compared with, or lies beyond max_length."""
+        answers = [n for n, message in enumerate(sample.messages) if message.role == "assistant" and message.trains]
+        prompt, answer = replace(sample, messages=sample.messages[: answers[-1]]), sample.messages[answers[-1]]
+        # A row whose first answer lay beyond it would have been a bad row.
+        if "tool_calls" in (answer.extras or ()) or (len(answers) > 1 and not model.leaves_room(prompt)):
+            return None
+        return cls(prompt, answer)
 
     @property
     def wanted(self) -> list[str]:

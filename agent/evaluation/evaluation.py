@@ -1,7 +1,6 @@
 """`anytune eval`: every figure of a checkpoint on held-out rows, in all, by modality and by data set."""
 
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +23,7 @@ from anytune.data.files import measure
 from anytune.data.problems import Problem
 from anytune.data.sample import Sample
 from anytune.models.own import OwnModel
+from anytune.models.protocol import TunableModel
 from anytune.options import Modality
 
 _ROWS_HELD = 4096
@@ -62,16 +62,16 @@ class Evaluation:
             if asked.grounding and is_ours:
                 self._swap(group)
         if asked.generate and is_ours:
-            room = asked.max_new_tokens or room_for(self._model, (c for one in self._groups for _, c in _cases(one)))
+            cases = (case for group in self._groups for _, case in _cases(group, self._model))
+            room = asked.max_new_tokens or room_for(self._model, cases)
             for group in self._groups:
                 self._answer(group, room)
 
     def _swap(self, group: _Group) -> None:
-        marks: dict[Modality, dict[int, int]] = defaultdict(dict)
+        marks: dict[Modality, dict[int, tuple[Any, ...]]] = defaultdict(dict)
         for index, sample in _samples(group):
             for item in sample.media:
-                files = repr([measure(file) for file in item.files]).encode(errors="replace")
-                marks[item.modality][index] = zlib.crc32(files, marks[item.modality].get(index, 0))
+                marks[item.modality][index] = (*marks[item.modality].get(index, ()), *map(measure, item.files))
         for modality in sorted(marks):
             pairs = list(partners(marks[modality]))
             swapped = self._measurer(Swapped(group.entries, pairs, modality), f"swapping {modality}").rows
@@ -80,7 +80,7 @@ class Evaluation:
             group.swaps[modality] = [(own, other) for own, other in both if own.labels == other.labels]
 
     def _answer(self, group: _Group, room: int) -> None:
-        waiting = _cases(group)
+        waiting = _cases(group, self._model)
         while some := list(islice(waiting, _ROWS_HELD)):
             some.sort(key=lambda pair: len(pair[1].answer.text))  # a batch lasts as long as its longest reply
             replies = answered(self._measurer.predictor, [case for _, case in some], room, self._asked.batch_size)
@@ -122,7 +122,7 @@ class Evaluation:
         if isinstance(self._model, OwnModel):
             yield "a model of your own gives only the figures of its forward: no replies and no grounding"
         elif self._asked.generate and (calls := sum(len(one.losses) - len(one.outcomes) for one in groups)):
-            yield f"{calls:,} of the rows end in a tool call, and count only towards the loss"
+            yield f"{calls:,} of the rows end in a tool call or beyond max_length, and count only towards the loss"
         answers = "".join(outcome.reference for group in groups for outcome in group.outcomes.values())
         if 3 * len(scores.UNSPACED.findall(answers)) > len(answers) and self._asked.bleu_tokenizer not in (
             "zh",
@@ -143,7 +143,7 @@ class Evaluation:
     def _prediction(self, group: _Group, sample: Sample, loss: RowLoss, outcome: Outcome | None) -> dict[str, Any]:
         row: dict[str, Any] = {"origin": sample.origin, "id": sample.id, "data_set": group.data_set}
         row |= {"modality": group.modality, "loss": loss.mean if math.isfinite(loss.total) else None}
-        if outcome is None or (case := Case.of(sample)) is None:
+        if outcome is None or (case := Case.of(sample, self._model)) is None:
             return row
         scored = self._as_scored(outcome)
         files = [str(file) for item in case.prompt.media for file in item.files]
@@ -171,5 +171,5 @@ def _samples(group: _Group) -> Iterator[tuple[int, Sample]]:
     return ((index, entry) for index in sorted(group.losses) if isinstance(entry := group.entries[index], Sample))
 
 
-def _cases(group: _Group) -> Iterator[tuple[int, Case]]:
-    return ((index, case) for index, sample in _samples(group) if (case := Case.of(sample)))
+def _cases(group: _Group, model: TunableModel) -> Iterator[tuple[int, Case]]:
+    return ((index, case) for index, sample in _samples(group) if (case := Case.of(sample, model)))

@@ -1,7 +1,7 @@
 """Whether a model uses its media: how much its loss rises when each row is given another row's."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -48,9 +48,9 @@ class Grounding:
         return f"the model seems to ignore its {modality} input: the loss changes by {change}{doubt}"
 
 
-def partners(marks: Mapping[int, int]) -> Iterator[tuple[int, int]]:
+def partners(marks: Mapping[int, Hashable]) -> Iterator[tuple[int, int]]:
     """Each row with one whose media differ. `marks` tell those apart, as many rows may ask about one picture."""
-    by_mark: dict[int, list[int]] = {}
+    by_mark: dict[Hashable, list[int]] = {}
     for row, mark in marks.items():
         by_mark.setdefault(mark, []).append(row)
     groups = list(by_mark.values())

@@ -39,7 +39,7 @@ class Replies(Hook):
 
     def __init__(self, training: Training, count: int) -> None:
         self._training = training
-        cases = [case for sample in training.plan.val.entries.samples if (case := Case.of(sample))]
+        cases = [case for sample in training.plan.val.entries.samples if (case := Case.of(sample, training.model))]
         asking, others = [case for case in cases if case.wanted], [case for case in cases if not case.wanted]
         asking = _spread(asking, max(count - len(others), (count + 1) // 2))
         self._cases = asking + _spread(others, count - len(asking))

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from anytune.agent.census import take_census
 from anytune.agent.hooks.base import ClosingHook, Run
+from anytune.agent.out_of_memory import OutOfMemory
 from anytune.agent.report.page import REPORT, render
 from anytune.agent.report.samples import Examination
 from anytune.agent.report.summary import Samples, Summary, read_metrics
@@ -19,7 +20,7 @@ _SECONDS_BETWEEN_NOTES = 60
 
 
 class Report(ClosingHook):
-    """What goes wrong here is only a warning: the checkpoint is saved, and a report is not worth a run."""
+    """It comes after the last checkpoint is written. What goes wrong here is only a warning, where ranks allow."""
 
     priority = 110
 
@@ -45,7 +46,9 @@ class Report(ClosingHook):
         if run.options.report_samples and not run.interrupted and not isinstance(training.model, OwnModel):
             try:
                 samples = self._samples(run)
-            except AnytuneError as error:
+            except Exception as error:
+                if training.ranks.size > 1 and (isinstance(error, OutOfMemory) or not isinstance(error, AnytuneError)):
+                    raise  # the other ranks may not have met it, and would wait for this one
                 log.warning(f"the report has no samples: {first_line(error)}")
         if run.rank == 0:
             summary = self._summary(run).model_copy(update={"samples": samples})

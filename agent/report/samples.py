@@ -34,7 +34,8 @@ class Examination:
     def __init__(self, measurer: Measurer, entries: Selection, count: int) -> None:
         some = entries[shuffled(len(entries), 0)[: max(_ROWS_MEASURED, count)]]
         losses = measurer(some, "measuring for the report").rows
-        cases = {n: case for n in losses if isinstance(sample := some[n], Sample) and (case := Case.of(sample))}
+        samples = {n: sample for n in losses if isinstance(sample := some[n], Sample)}
+        cases = {n: case for n, sample in samples.items() if (case := Case.of(sample, measurer.predictor.model))}
         ranked = sorted(cases, key=lambda n: (-losses[n].mean if math.isfinite(losses[n].mean) else -math.inf, n))
         worst, rest = ranked[: (count + 1) // 2], ranked[(count + 1) // 2 :]
         others = min(count // 2, len(rest))

@@ -26,8 +26,7 @@ class Chat:
         self._attached = [(modality, name) for modality, names in attached.items() for name in names]
 
     def run(self) -> None:
-        attaching = "".join(f"/{modality} FILE, " for modality in self._takes)
-        print(f"Type a message, or {attaching}/new, /quit. Ctrl-C stops a reply.", file=sys.stderr)
+        self._help()
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "").strip()
@@ -44,9 +43,15 @@ class Chat:
             except KeyboardInterrupt:
                 print("\nstopped; that turn is forgotten", file=sys.stderr)
 
+    def _help(self) -> None:
+        attaching = "".join(f"/{modality} FILE, " for modality in self._takes)
+        print(f"Type a message, or {attaching}/new, /quit. Ctrl-C stops a reply.", file=sys.stderr)
+
     def _take(self, line: str) -> None:
         if line == "/new":
             self._row, self._attached = {"messages": self._opening}, []
+        elif line == "/help":
+            self._help()
         elif command := re.fullmatch(r"/(\w+)(?:\s+(.*))?", line):
             self._attach(command[1], command[2] or "")
         elif line or self._attached:

@@ -9,12 +9,12 @@ from anytune.flags import Parser, choices
 from anytune.options import TrainOptions
 
 _HEAD = """\
-## The options of anytune train, at their defaults. To set one, take the # off its line; null means not given.
-## Use the file as: anytune train --config FILE
+# The options of anytune train, at their defaults. To set one, take the # off its line; null means not given.
+# Use the file as: anytune train --config FILE
 """
 _TAIL = """
-## Several runs, each starting from the one before: a list, with the options that differ in each entry.
-# stages: null"""
+# Several runs, each starting from the one before: a list, with the options that differ in each entry.
+#stages: null"""
 
 
 def config(parser: Parser, arguments: Sequence[str]) -> None:
@@ -35,5 +35,5 @@ def _lines() -> Iterator[str]:
         elif known := choices(field.annotation):
             text += f" One of {known.replace('|', ', ')}."
         yield ""
-        yield from wrap(text, 116, initial_indent="## ", subsequent_indent="## ", break_on_hyphens=False)
-        yield f"# {name}: {json.dumps(field.default)}"
+        yield from wrap(text, 116, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+        yield f"#{name}: {json.dumps(field.default)}"

@@ -73,14 +73,17 @@ def _settings(checkpoint: Checkpoint, flags: dict[str, Any]) -> tuple[TrainOptio
 
 def _check_output(path: Path) -> None:
     with explained(f"cannot write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab+") as file:
-            file.seek(0)
-            first = file.readline()
-    with suppress(ValueError, AttributeError):
-        if not first or json.loads(first).keys() >= {"origin", "data_set", "loss"}:
-            return
-    raise AnytuneError(f"{path} exists, and holds no predictions; choose another --output")
+        if not path.exists():
+            LocalPlace(path).write(b"")
+            path.unlink()
+        elif not (path.is_file() and _holds_predictions(path)):
+            raise AnytuneError(f"{path} exists, and holds no predictions; choose another --output")
+
+
+def _holds_predictions(path: Path) -> bool:
+    with suppress(ValueError, AttributeError), path.open("rb") as file:
+        return not (first := file.readline()) or json.loads(first).keys() >= {"origin", "data_set", "loss"}
+    return False
 
 
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -97,11 +100,11 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
     parser.add_argument("--checkpoint", metavar="CKPT", help="What answers --data. (default: the run's last)")
     parser.add_options(TrainOptions, only=(*(name for name in _ON_DATA if name != "skip_bad_rows"), "report_samples"))
     values = merge(parser.values(arguments))
-    if "data" not in values and (idle := values.keys() - {"run", "output"}):
+    count = TrainOptions(**pick(values, ["report_samples"])).report_samples
+    if "data" not in values and (idle := values.keys() - {"run", "output", *["report_samples"] * (not count)}):
         parser.error(f"--{min(idle)} needs --data")
     if not values.get("output", ".html").lower().endswith((".html", ".htm")):
         parser.error("--output should end in .html")
-    count = TrainOptions(**pick(values, ["report_samples"])).report_samples
 
     from anytune.agent.report.page import REPORT, render
     from anytune.agent.report.summary import SUMMARY, Summary, read_metrics
@@ -109,7 +112,9 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
     run = Place.of(values["run"])
     logs = _logs_of(run, SUMMARY)
     summary = Summary.read(logs)
-    if "data" in values:
+    if not count:
+        summary.samples = None
+    elif "data" in values:
         from anytune.agent.report.samples import Examination
         from anytune.agent.restore import measurer_of, restore
         from anytune.data.dataset import Data

@@ -45,6 +45,6 @@ def serve(parser: Parser, arguments: Sequence[str]) -> None:
 
 def _run_name(checkpoint: Checkpoint) -> str:
     place = checkpoint.place
-    while re.search(rf"step-\d|^stage-\d+$|^({LAST}|{BEST})$", place.name):
+    if re.search(rf"step-{checkpoint.manifest.step}(?!\d)|^({LAST}|{BEST})$", place.name):
         place = place.parent
-    return place.name or "anytune"
+    return (place.parent if re.fullmatch(r"stage-\d+", place.name) else place).name or "anytune"

@@ -26,7 +26,10 @@ class ApiError(Exception):
         if isinstance(error, OutOfMemory):
             return cls("the server ran out of memory; send less, or ask for fewer tokens", 503, "out_of_memory")
         if isinstance(error, AnytuneError):
-            return cls(str(error), code=TOO_LONG if isinstance(error, PromptTooLong) else None)
+            return cls(
+                str(error).removeprefix("the request: ").replace("] in the row", "]"),
+                code=TOO_LONG if isinstance(error, PromptTooLong) else None,
+            )
         return cls("the server failed; its log has the cause", 500)
 
     @property

@@ -12,12 +12,11 @@ from urllib.parse import unquote
 
 from anytune.command_options import Serving
 from anytune.data.files import Embedded, File, Local, Url, from_base64, reading, size_of
-from anytune.data.items import ItemReader
 from anytune.data.markers import Slot, split_markers
-from anytune.data.rows import to_sample
-from anytune.data.sample import Sample
+from anytune.data.sample import Media, Message, Output, Sample
+from anytune.data.values import as_text
 from anytune.models.protocol import TunableModel
-from anytune.options import MAX_NESTING, MODALITIES, Modality
+from anytune.options import MODALITIES, Modality
 from anytune.serving.errors import TOO_LONG, ApiError
 
 _ROLES = ("system", "developer", "user", "assistant")
@@ -30,10 +29,12 @@ class Conversation:
         self._characters_left, self._items = most_characters, 0
 
     def read(self, messages: list[dict[str, Any]]) -> Sample:
-        row = {"messages": [self._message(message, f"messages[{n}]") for n, message in enumerate(messages)]}
-        return to_sample(row, "the request", ItemReader(), MAX_NESTING, is_prompt=True)
+        turns = tuple(self._message(message, f"messages[{n}]") for n, message in enumerate(messages))
+        if turns[-1].role == "assistant":
+            raise ApiError("the last message is the assistant's, so there is nothing to answer", param="messages")
+        return Sample("the request", turns)
 
-    def _message(self, message: Mapping[str, Any], where: str) -> dict[str, Any]:
+    def _message(self, message: Mapping[str, Any], where: str) -> Message:
         role, content = message.get("role"), message.get("content")
         if role in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
             raise ApiError(f"{where}: this server does not support tools", code="unsupported_parameter", param=where)
@@ -44,8 +45,8 @@ class Conversation:
         given = [{"type": "text", "text": content}] if isinstance(content, str) else content
         parts = [self._part(part, role, f"{where}.content[{n}]") for n, part in enumerate(given)]
         if role == "assistant":
-            return {"role": role, "content": _split(parts, tuple(self._model.makes))}
-        return {"role": role, "content": _placed(parts)}
+            return Message(role, _joined(_split(parts, tuple(self._model.makes))))
+        return Message("user" if role == "user" else "system", _joined(_placed(parts)))
 
     def _part(self, part: Any, role: str, where: str) -> str | Slot:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -53,7 +54,7 @@ class Conversation:
             self._characters_left -= len(text) + 1
             if self._characters_left < 0:
                 raise ApiError(f"the text is far longer than {self._options.max_prompt_tokens:,} tokens", code=TOO_LONG)
-            return text
+            return as_text(text, where)
         if not isinstance(kind, str) or kind not in _PARTS:
             raise ApiError(f"{where} should be text, or of the type {', '.join(_PARTS)}", param=where)
         modality, key = _PARTS[kind], "data" if kind == "input_audio" else "url"
@@ -101,6 +102,19 @@ class Conversation:
         if size_of(file := Local(str(path))) > self._options.max_body_bytes:
             raise ApiError(f"{where}: the file has more than {self._options.max_body_bytes:,} bytes", 413, param=where)
         return file
+
+
+def _joined(parts: list[str | Slot]) -> tuple[str | Media | Output, ...]:
+    """Neighbouring texts become one. A slot without an item is something that the model made."""
+    joined: list[str | Media | Output] = []
+    for part in filter(None, parts):
+        if isinstance(part, Slot):
+            joined.append(Media(part.modality, part.item) if part.item else Output(part.modality))
+        elif joined and isinstance(last := joined[-1], str):
+            joined[-1] = last + part
+        else:
+            joined.append(part)
+    return tuple(joined)
 
 
 def _split(parts: list[str | Slot], modalities: tuple[Modality, ...]) -> list[str | Slot]:

@@ -191,6 +191,7 @@ $("stop").onclick = () => pending?.abort();
 $("new").onclick = () => {
   pending?.abort();
   history = [];
+  setAttached([]);
   $("turns").replaceChildren();
   complain("");
 };
