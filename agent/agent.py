@@ -26,7 +26,7 @@ from anytune.agent.optimization import OwnOptimizer, OwnScheduler, own_optimizer
 from anytune.agent.plan import RunPlan, plan_run
 from anytune.agent.prediction import Predictor
 from anytune.agent.prompts import Prompt, read_prompts
-from anytune.agent.ranks import Ranks, find_device
+from anytune.agent.ranks import DTYPES, Ranks, find_device
 from anytune.agent.training import Training
 from anytune.errors import AnytuneError
 from anytune.models.own import OwnModel
@@ -172,7 +172,11 @@ class DeepSpeedAgent:
         A model of your own has its `generate` called with both, or with `args` if there is no prompt.
         """
         if isinstance(self._model, OwnModel):
-            return self._predictor.own(self.args if prompt is None else prompt, settings)
+            if prompt is None:
+                return self._predictor.own(self.args, settings, None)
+            return self._predictor.own(
+                prompt, settings, DTYPES[self._live.settings.precision if self._live else "fp32"]
+            )
         if prompt is None:
             raise AnytuneError("predict needs a prompt")
         senses = self._model.recipe.own_senses if self._model.recipe else ()

@@ -43,6 +43,8 @@ class DeepSpeedJson:
         for key in self.tree:
             if key not in _MAIN_KEYS and (meant := closest(key, _MAIN_KEYS, cutoff=0.87)):
                 raise self.error(f"unknown key {key}; did you mean {meant}?")
+        if self.get("torch_autocast.enabled"):
+            raise self.error("torch_autocast is not supported; use precision bf16 or fp16")
         for block in _BLOCKS:
             if not isinstance(self.get(block), dict | None):
                 raise self.error(f"{block} should be an object")

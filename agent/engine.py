@@ -61,7 +61,10 @@ def start_engine(
         model.float()  # DeepSpeed casts down by itself, but not up
     for layer in model.modules() if settings.zero_stage == 3 else ():
         # DoRA reads the weights of a layer's parts without calling them.
-        if getattr(layer, "lora_magnitude_vector", None) and not any(one in whole for one in layer.parameters()):
+        if getattr(layer, "lora_magnitude_vector", None):
+            if any(one in whole for one in layer.parameters()):
+                raise AnytuneError("lora_dora with quantize does not work under ZeRO-3; use zero2")
+            layer.register_forward_pre_hook(_with_gradient)
             _deepspeed().utils.set_z3_leaf_module(layer, True)
     _deepspeed().utils.groups.mpu = mpu  # it would keep an earlier engine's
     try:
@@ -89,6 +92,12 @@ def start_engine(
     if scaler := dynamic_loss_scaler(engine):
         scaler.raise_error_at_min_scale = False  # max_skipped_steps decides that
     return engine
+
+
+def _with_gradient(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """ZeRO-3 releases a layer's weights when its input gets a gradient, and too early if that needs none."""
+    needs_one = torch.is_grad_enabled() and not inputs[0].requires_grad
+    return (inputs[0].detach().requires_grad_(), *inputs[1:]) if needs_one else inputs
 
 
 def dynamic_loss_scaler(engine: Any) -> Any:

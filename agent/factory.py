@@ -105,7 +105,7 @@ def build_hollow(
     uncached = options.model_copy(update={"cache_features": False})
     with Rehearsal():
         model = assemble(uncached, torch.device("cpu"), DTYPES[precision], None, {}, None, is_hollow=True)
-    return model, Footprint(model, samples, "cuda" if for_gpu else "cpu")
+    return model, Footprint(model, samples, "cuda" if for_gpu else "cpu", options.skip_bad_rows)
 
 
 def _dtype(options: TrainOptions) -> torch.dtype:

@@ -60,10 +60,11 @@ class Forecast:
         """With `gpu_gb`, it is for such GPUs and not for this machine."""
         if options.is_own_model:
             raise AnytuneError("a model of your own cannot be sized without being built; anytune census counts it")
-        self._options, self.ranks, self.data = options, ranks, Data(options, "data")
+        self._options, self.data = options, Data(options, "data")
         self._hardware = Hardware(1, "bf16", has_gpu=True) if gpu_gb else find_hardware()
         self._device_bytes = gpu_gb * 1e9 if gpu_gb else _device_bytes()
-        self.settings = self._settings(1)
+        self.ranks = [count for count in ranks if self._allows(count)] or ranks
+        self.settings = self._settings(self.ranks[0])
         model, self._footprint = build_hollow(options, self.settings.precision, self._samples(), self._hardware.has_gpu)
         check_model(model, options)
 
@@ -85,6 +86,13 @@ class Forecast:
         options = self._options if self.data else self._options.model_copy(update={"max_steps": 1})
         hardware = replace(self._hardware, data_ranks=ranks)
         return configure(read_ds_config(options.ds_config_path), options, self.data.rows, hardware)
+
+    def _allows(self, ranks: int) -> bool:
+        """A JSON that states all three batch sizes is for one number of ranks."""
+        try:
+            return bool(self._settings(ranks))
+        except AnytuneError:
+            return False
 
     def _samples(self) -> Iterator[Sample]:
         """Those of the first updates."""

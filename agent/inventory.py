@@ -23,6 +23,10 @@ class Entry:
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, nn.Parameter)
 
+    def can_hold(self, value: Tensor) -> bool:
+        """A buffer may be a mask, with infinities."""
+        return bool(value.isfinite().all() if self.is_parameter else not value.isnan().any())
+
 
 def is_sharded(parameter: Tensor) -> bool:
     """Whether tensor-parallel ranks each hold another part of it. These are the marks that DeepSpeed reads."""

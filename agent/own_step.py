@@ -33,7 +33,7 @@ def run_own(engine: Any, model: OwnModel, batch: OwnBatch, ranks: Ranks) -> Step
     rows, dtype = len(batch.origins), torch.float32
     if engine is not None:
         dtype = DTYPES["bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32"]
-    inputs = _moved(batch.collate.spare if batch.collate and not rows else batch.inputs, ranks.device, dtype)
+    inputs = moved(batch.collate.spare if batch.collate and not rows else batch.inputs, ranks.device, dtype)
     positional, keywords = _arguments(model.root, inputs)
     loss, stats, weight = _read((model.root if engine is None else engine)(*positional, **keywords), model.loss_key)
     if torch.is_grad_enabled() and not loss.requires_grad:
@@ -52,16 +52,16 @@ def run_own(engine: Any, model: OwnModel, batch: OwnBatch, ranks: Ranks) -> Step
     return StepOutput({LOSS: loss.float() * share}, metrics)
 
 
-def _moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(value, Tensor):
         return value.to(device, dtype if value.dtype == torch.float32 else None)
     if isinstance(value, MutableMapping):
         twin = copy.copy(value)  # its class may matter to the model
         for key, item in value.items():
-            twin[key] = _moved(item, device, dtype)
+            twin[key] = moved(item, device, dtype)
         return twin
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_moved(item, device, dtype) for item in value])
+        return getattr(value, "_make", type(value))([moved(item, device, dtype) for item in value])
     return value
 
 

@@ -1,5 +1,6 @@
 """Drawing replies in batches or as a stream, and decoding their media."""
 
+import inspect
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,11 @@ from itertools import count, repeat
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from anytune.agent.failures import failing_together
 from anytune.agent.model_use import ModelUse
+from anytune.agent.own_step import moved
 from anytune.agent.randomness import undisturbed
 from anytune.agent.ranks import Ranks
 from anytune.data.sample import Sample
@@ -40,10 +44,17 @@ class Predictor:
                 replies += self.model.generate(samples[start : start + batch_size], sampling, self.lockstep, listener)
         return replies
 
-    def own(self, request: Any, settings: Mapping[str, Any]) -> Any:
-        """Whatever the `generate` of a user's own model gives."""
+    def own(self, request: Any, settings: Mapping[str, Any], dtype: torch.dtype | None) -> Any:
+        """Whatever the `generate` of a user's own model gives. With a `dtype`, tensors are moved as a batch's are."""
+        name = type(self.model.root).__name__
         if not callable(generate := getattr(self.model.root, "generate", None)):
-            raise AnytuneError(f"{type(self.model.root).__name__} has no method generate")
+            raise AnytuneError(f"{name} has no method generate")
+        try:
+            inspect.signature(generate).bind(request, **settings)
+        except TypeError as error:
+            raise AnytuneError(f"cannot call {name}.generate: {error}") from error
+        if dtype:
+            request, settings = moved((request, dict(settings)), self.ranks.device, dtype)
         with self.using_model(training=False):
             return generate(request, **settings)
 

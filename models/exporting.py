@@ -9,6 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from anytune.errors import AnytuneError
 from anytune.models.pretrained import quiet_transformers
@@ -68,6 +69,7 @@ def _parts_beside(component: Component, components: Sequence[Component]) -> list
 
 @torch.no_grad()
 def merge_lora(lm: Any) -> None:
+    transposed = [name for name, one in lm.named_modules() if getattr(one, "source_cls", None) is Conv1D]
     unpack(lm)  # rounding the sum to 4 bits again would lose most of what was learnt
     for name, layer in list(lm.named_modules()):
         if not isinstance(layer, LoraLayer):
@@ -86,6 +88,11 @@ def merge_lora(lm: Any) -> None:
             merged *= (layer.lora_magnitude_vector["default"].weight / merged.norm(dim=1))[:, None]
         weight.copy_(merged)
         lm.set_submodule(name, base)
+    for name in transposed:  # bitsandbytes held them as Linear
+        linear = lm.get_submodule(name.removesuffix(".base_layer"))
+        layer = Conv1D(linear.out_features, linear.in_features)
+        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+        lm.set_submodule(name.removesuffix(".base_layer"), layer)
     vars(lm).pop("peft_config", None)
 
 

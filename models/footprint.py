@@ -1,12 +1,14 @@
 """The memory that a model needs beside its weights, measured on short passes through its hollow twin."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from anytune.data.sample import Sample
+from anytune.errors import AnytuneError
 from anytune.models.batch import IGNORE, Example, MediaSpan, TokenBatch
 from anytune.models.chat_model import ChatModel
 from anytune.models.encoders.base import RawInput, pieces_per_pass
@@ -18,7 +20,7 @@ _LENGTH = 8  # of the shortest pass
 
 
 class Footprint:
-    def __init__(self, model: ChatModel, samples: Iterable[Sample], device_type: str) -> None:
+    def __init__(self, model: ChatModel, samples: Iterable[Sample], device_type: str, skips: bool) -> None:
         self._model, self._device_type = model.train(), device_type
         pairs = [TokenBatch(self._pair(step * _LENGTH), model.processor.pack_limit) for step in (1, 2, 3)]
         sizes = torch.tensor([[*_sizes(pair), 1] for pair in pairs], dtype=torch.float64)
@@ -27,7 +29,10 @@ class Footprint:
         self.encoding = 0.0
         """The most that one pass of a frozen encoder takes."""
         self._per_item: dict[str, float] = {}
-        self._examples = [self._studied(model.processor.example(sample)) for sample in samples]
+        self._examples: list[Example] = []
+        for sample in samples:
+            with suppress(AnytuneError) if skips else nullcontext():
+                self._examples.append(self._studied(model.processor.example(sample)))
 
     def training(self, ranks: int, batch_size: int, limits: tuple[int, int], checkpoints: bool) -> float:
         """For the largest micro-batch that the samples give, or with none, the largest that `limits` allow."""

@@ -55,7 +55,14 @@ def probe(lm: Any, pad_id: int) -> Abilities:
         packs = (splits and window == context) or is_exact(layouts.packed)
         shares = packs and not splits and is_exact(lambda pair: layouts.packed_behind_prefix(pair, _PREFIX, lm.dtype))
         pads_left = packs or is_exact(lambda pair: layouts.padded(pair, pad_id, left=True))
-    return Abilities(context if packs else None, window * shares, pads_left, window * splits, ends_at_head)
+    return Abilities(_longest_row(lm) if packs else None, window * shares, pads_left, window * splits, ends_at_head)
+
+
+def _longest_row(lm: Any) -> int:
+    """Beyond these, Llama 4 and Doge go by a token's slot in the row, which no short probe could show."""
+    config = lm.config.get_text_config()
+    limits = (getattr(config, name, None) for name in ("floor_scale", "keep_window_size"))
+    return min([context_length(lm), *(limit - 1 for limit in limits if limit)])
 
 
 @torch.no_grad()

@@ -217,3 +217,33 @@ def test_an_entry_point_names_a_model(tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["trainable"] == 42
     assert main(["census", "--model", "spellr"]) == 2 and "did you mean speller" in capsys.readouterr().err
     installed.cache_clear()
+
+
+class Taught(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.student, self.teacher, self.still = nn.Linear(2, 1), nn.Linear(2, 1), nn.Linear(2, 1)
+        nn.ModuleList([self.teacher, self.still]).requires_grad_(False)
+        self.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+
+    def forward(self, rows):
+        self.teacher.weight.data.lerp_(self.student.weight.data, 0.5)
+        return self.student(rows).square().mean()
+
+    def generate(self, rows):
+        return self.student(rows)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_what_has_changed_is_saved_though_it_does_not_train_now(precision, tmp_path):
+    agent = agent_of(model := Taught(), precision=precision)
+    agent.train_model(torch.ones(3, 2))
+    assert agent.predict(torch.ones(1, 2)).shape == (1, 1)
+    with pytest.raises(AnytuneError, match=r"Taught\.generate: .* 'top_k'"):
+        agent.predict(torch.ones(1, 2), top_k=1)
+    model.student.requires_grad_(False)
+    agent.save_model(tmp_path)
+    assert load_file(tmp_path / "delta.safetensors").keys() == {"student.weight", "student.bias", "teacher.weight"}
+    torch.save(Taught().state_dict(), tmp_path / "whole.pt")
+    assert "mask" in agent_of(Taught()).load_parameters((tmp_path / "whole.pt").rename(tmp_path.with_suffix(".pt")))

@@ -13,6 +13,7 @@ from anytune.cli import main
 from anytune.models.hollow import Rehearsal
 from tests.files import chat, write_rows
 from tests.reference import batch_of, native_rows
+from tests.runs import preset_file
 from tests.tiny import byte_bpe
 
 
@@ -121,3 +122,11 @@ def test_so_does_a_model_that_is_too_large_to_load(zoo, monkeypatch):
     monkeypatch.setattr(hf.LlamaForCausalLM, "post_init", lambda _: torch.empty(2**50, device="cpu"))
     with pytest.raises(AnytuneError, match=r"(?s)out of memory while loading the model.*zero3.*nf4"):
         build_model({"llm": zoo["llama"]})
+
+
+def test_it_takes_what_train_takes(small_args, tmp_path, capsys):
+    sizes = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    (broken := tmp_path / "broken.png").write_text("no picture")
+    args = small_args | {"batch_size": None, "ds_config_path": preset_file("zero2", tmp_path, **sizes)}
+    args |= {"data": [chat("one", "two"), chat("<image>", "one", images=[broken])], "skip_bad_rows": True}
+    assert {one["ranks"] for one in plan(capsys, tmp_path, args, "--json")["memory"]} == {8}

@@ -26,7 +26,7 @@ METHODS = {
     "connector": {"llm": "idefics3", "trainable": ["connector", "lora"]},
     "tower": {"llm": "qwen2_audio", "trainable": ["encoder", "lm"]},
     "encoders": {"trainable": ["encoder.image", "encoder.audio", "projector", "lm"]},
-    "dora": {"lora_dora": True},
+    "dora": {"lora_dora": True, "trainable": ["lora"]},  # so the first layer's input needs no gradient
     "qlora": {"quantize": "nf4"},
 }
 

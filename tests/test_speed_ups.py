@@ -95,6 +95,12 @@ def test_attention_by_sample_is_attention_under_a_mask(prefix, rests, groups):
         assert seen[start:stop].tolist() == visible[last].nonzero().flatten().tolist()
 
 
+@pytest.mark.parametrize("segments", [(2, 0), (3, 0, 2), (0, 4, 1)])
+def test_the_gpus_kernel_is_given_no_key_outside_a_segment(segments):
+    seen, query_bounds, key_bounds = attention._bounds(segments, torch.device("cpu"))
+    assert (query_bounds[-1], key_bounds[-1]) == (sum(segments), len(seen))
+
+
 def test_the_loss_is_finite_for_a_target_whose_chance_rounds_to_zero():
     head, rows = nn.Linear(2, 3).requires_grad_(False), torch.tensor([[[1e4, -1e4]]], requires_grad=True)
     targets = head(rows)[0].argmin(dim=1)

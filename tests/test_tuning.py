@@ -17,6 +17,7 @@ from tests.runs import curve, stop_at, weights
 
 CLOSE = {"atol": 1e-4, "rtol": 0}
 METHODS = {
+    "qlora_on_conv1d": {"llm": "gpt2", "quantize": "fp4"},
     "lora": {},
     "rslora": {"lora_rslora": True, "lora_targets": ["all-linear"]},
     "dora": {"lora_dora": True, "lora_targets": ["q_proj", "down_proj"]},

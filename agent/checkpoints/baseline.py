@@ -10,7 +10,7 @@ from anytune.agent.inventory import Entry, take_inventory
 from anytune.errors import AnytuneError, plural, suggestion
 from anytune.models.protocol import TunableModel
 
-_VALUES_NOTED = 8
+_VALUES_NOTED, _VALUES_WATCHED = 8, 256
 
 
 class Baseline:
@@ -20,16 +20,26 @@ class Baseline:
         inventory = take_inventory(model)
         self.kept = {name for wanted in keep for name in _named(wanted, inventory)}
         self._buffers = {name: checksum(e.tensor.cpu()) for name, e in inventory.items() if not e.is_parameter}
-        self.values = {
-            name: _some_values(tensor)
+        self._trained = {name for name, entry in inventory.items() if entry.tensor.requires_grad}
+        own = {
+            name: tensor
             for name, entry in inventory.items()
             if entry.component.is_code and entry.is_parameter
             if (tensor := entry.tensor).is_floating_point() and tensor.numel()
         }
+        self._watched = {name: _some(tensor, _VALUES_WATCHED) for name, tensor in own.items()}
+        self.values = {name: _rounded(_some(tensor, _VALUES_NOTED)) for name, tensor in own.items()}
         """A few of each parameter that has no published file."""
 
     def has_changed(self, name: str, entry: Entry) -> bool:
-        return not entry.is_parameter and self._buffers.get(name) != checksum(entry.tensor.cpu())
+        """A parameter may have been frozen since, or be moved by the model itself, as an EMA teacher is."""
+        tensor = entry.tensor
+        if not entry.is_parameter:
+            return self._buffers.get(name) != checksum(tensor.cpu())
+        if name in self._trained:
+            return True
+        is_watched = name in self._watched and not hasattr(tensor, "ds_id")  # ZeRO-3 leaves a rank only its part
+        return is_watched and not torch.equal(self._watched[name].to(tensor.dtype), _some(tensor, _VALUES_WATCHED))
 
     def differences(self, noted: Mapping[str, list[float]]) -> Iterator[str]:
         """The allowance is for a model that was loaded in another precision."""
@@ -41,9 +51,13 @@ class Baseline:
             )
 
 
-def _some_values(tensor: Tensor) -> list[float]:
-    places = [(2 * n + 1) * tensor.numel() // (2 * _VALUES_NOTED) for n in range(_VALUES_NOTED)]
-    return [float(f"{value:.4g}") for value in tensor.detach().flatten()[places].float().nan_to_num().tolist()]
+def _some(tensor: Tensor, count: int) -> Tensor:
+    places = [(2 * n + 1) * tensor.numel() // (2 * count) for n in range(count)]
+    return tensor.detach().flatten()[places].cpu().nan_to_num()
+
+
+def _rounded(values: Tensor) -> list[float]:
+    return [float(f"{value:.4g}") for value in values.float().tolist()]
 
 
 def _named(wanted: str, inventory: Mapping[str, Entry]) -> list[str]:

@@ -70,7 +70,7 @@ class Delta:
         values = read_tensors(self.engine, {name: entry.tensor for name, entry in entries.items()})
 
         def check_and_read_assets() -> dict[str, bytes]:
-            if broken := [name for name, value in values.items() if not value.isfinite().all()]:
+            if broken := [name for name, value in values.items() if not entries[name].can_hold(value)]:
                 raise AnytuneError(f"step {step} is not saved, since {broken[0]} holds values that are not finite")
             return self._assets() if self.ranks.rank == 0 else {}
 

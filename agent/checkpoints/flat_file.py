@@ -31,7 +31,7 @@ def fitting_tensors(file: Path, model: TunableModel, strict: bool, remedy: str) 
                 problems.append(f"unknown tensor {key}")
         elif value.shape != (shape := full_shape(inventory[name].tensor)):
             problems.append(f"wrong shape: {key} is {list(value.shape)} in the file and {list(shape)} in this model")
-        elif hasattr(inventory[name].tensor, "quant_state") or not value.isfinite().all():
+        elif hasattr(inventory[name].tensor, "quant_state") or not inventory[name].can_hold(value):
             problems.append(f"{key} is not finite, or is in 4 bits in this model")
         elif not torch.equal(fitting.setdefault(name, value), value):
             problems.append(f"{key} is tied to {name} in this model, and differs from it in the file")

@@ -29,12 +29,15 @@ class PluginReader:
     modality: Modality
     read: Callable[[Path], Any]
     tokens: int
+    gives_floats: bool
 
     def __call__(self, source: Source) -> RawInput:
         if isinstance(source, tuple):
             raise AnytuneError("an encoder of your own reads files, and no list of frames")
         with _as_path(source, self.modality) as path:
-            piece = _piece(self.read(path))
+            piece = _piece(value := torch.as_tensor(self.read(path)))
+            if value.is_floating_point() != self.gives_floats:
+                raise AnytuneError(f"the encoder's read gives {value.dtype}, unlike its blank")
         return RawInput([piece], self.tokens)
 
 
@@ -51,12 +54,15 @@ class PluginEncoder(Encoder):
         super().__init__(tower.requires_grad_(False).to(device), None)
         for parameter in tower.parameters():
             parameter.data = parameter.data.to(dtype)
+        for norm in (module for module in tower.modules() if hasattr(module, "running_mean")):
+            norm.to(dtype)  # other buffers, such as frequencies, keep their precision
         try:
-            positions, channels = self.probe(_piece(tower.blank())).shape
+            positions, channels = self.probe(_piece(blank := torch.as_tensor(tower.blank()))).shape
         except AnytuneError as error:
             raise AnytuneError(f"cannot use {source} as the {modality} encoder: {error}") from error
         self.stack = recipe.stack.get(modality, 1)
-        self.reader = PluginReader(modality, tower.read, recipe.tokens.get(modality, -(-positions // self.stack)))
+        tokens = recipe.tokens.get(modality, -(-positions // self.stack))
+        self.reader = PluginReader(modality, tower.read, tokens, blank.is_floating_point())
         self.width = self.stack * channels
         self.settings = {f"tokens.{modality}": self.reader.tokens, f"stack.{modality}": self.stack}
         self.preprocessing = {

@@ -132,7 +132,8 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments
 @lru_cache(maxsize=2)
 def _bounds(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The slots that each segment sees, one segment after the other, and where its queries and its keys start."""
-    shared, *rests = own = torch.arange(sum(segments)).split(segments)
+    # The kernel leaves the gradient of a key that belongs to no segment uninitialised.
+    shared, *rests = own = torch.arange(sum(segments)).split([segments[0], *filter(None, segments[1:])])
     seen = [shared, *(torch.cat([shared, rest]) for rest in rests)]
     pairs = [(len(queries), len(keys)) for queries, keys in zip(own, seen, strict=True) if len(queries)]
     starts = [list(accumulate(lengths, initial=0)) for lengths in zip(*pairs, strict=True)]
