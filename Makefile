@@ -41,7 +41,7 @@ gpu-check: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/speed/at_scale.py $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTEST) --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -13,6 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that both workers end together."""
+    longest = ["test_ranks", "test_pretrained", "test_kills", "test_ranks_resume", "test_resume", "test_optimization"]
+    items.sort(key=lambda item: [*longest, item.path.stem].index(item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keeps features out of the user's cache, and leaves downloaded models where they are."""

@@ -155,7 +155,7 @@ def test_a_new_folder_takes_no_other_runs_best_and_nothing_before_its_first_save
     ("changes", "cause"),
     [
         ({"best_metric": "+acuracy"}, "no metric acuracy; did you mean accuracy"),
-        ({"best_metric": "+bleu"}, "there are accuracy, bleu, cer, chrf, exact_match, looping, loss"),
+        ({"best_metric": "+meteor"}, "there are accuracy, bleu, cer, chrf, exact_match, looping, loss"),
         ({"best_metric": "-loss", "val_data": None}, "best_metric needs val_data"),
         ({"early_stopping_patience": 1, "val_data": None}, "early_stopping_patience needs val_data"),
         ({"val_steps": 1, "val_data": None}, "val_steps needs val_data"),

@@ -234,14 +234,15 @@ def test_a_broken_update_leaves_no_trace_and_names_its_rows(
     for each in (clean, agent):
         each.train_model([rows[1], rows[6]])
     torch.testing.assert_close(parameters(agent), parameters(clean), atol=0, rtol=0)
-    named = "row 2 of the batch\n" if kind == "loss" else "the batch of row 1 of the batch, row 2 of the batch, row 3"
-    assert f"step 2 is skipped: the {kind} is not finite for {named}" in capsys.readouterr().err
+    said = capsys.readouterr().err.partition(f"step 2 is skipped: the {kind} is not finite for ")[2].splitlines()[0]
+    named = [f"row {number} of the batch" for number in ([2] if kind == "loss" else [1, 2, 3])]
+    assert sorted(said.removeprefix("the batch of " * (kind == "gradient")).split(", ")) == named
 
 
 def test_many_skips_in_a_row_stop_the_run(small_agent, tmp_path):
     agent = small_agent(max_skipped_steps=3, save_path=tmp_path, val_data=None)
     before = parameters(agent)
-    agent.model.lm.lm_head.register_forward_hook(lambda _, __, output: output * torch.nan)
+    agent.model.lm.model.norm.register_forward_hook(lambda _, __, output: output * torch.nan)
     with pytest.raises(AnytuneError, match=r"3 steps in a row were skipped, up to step 3: .* for .*train.jsonl:\d"):
         agent.fit()
     torch.testing.assert_close(parameters(agent), before, atol=0, rtol=0)

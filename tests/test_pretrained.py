@@ -1,13 +1,16 @@
 """One short run on real models."""
 
+import importlib
 import json
 import sys
 
 import pytest
 import torch
 import transformers as hf
+from sklearn.utils import Bunch
 
 from anytune import DeepSpeedAgent, build_model
+from anytune.cli import main
 from tests.files import chat, tone, write_wav
 from tests.launch import ROOT, run
 from tests.reference import batch_of
@@ -16,12 +19,19 @@ pytestmark = [pytest.mark.pretrained, pytest.mark.timeout(900)]
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_the_demo_learns_in_a_few_steps(tmp_path):
-    lines = run(
-        [sys.executable, ROOT / "examples" / "digits.py", "--max_steps", "50"], timeout=800, cwd=tmp_path
-    ).stdout
-    right = int(lines.partition("held-out accuracy")[2].partition("(")[2].split()[0])
-    assert "projector.image" in lines and right > 297 / 3
+def test_the_demo_learns_in_a_few_steps(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    digits = importlib.import_module("digits")
+    every = digits.load_digits()
+    monkeypatch.setattr(digits, "load_digits", lambda: Bunch(images=every.images[:860], target=every.target[:860]))
+    monkeypatch.setattr(digits, "TRAINING_DIGITS", 800)
+    monkeypatch.setattr(digits, "anytune", lambda *words: main(list(map(str, words))))
+    monkeypatch.setattr(sys, "argv", ["digits.py", "--max_steps", "50", "--report_samples", "0"])
+    digits.main()
+    printed = capsys.readouterr()
+    right = int(printed.out.partition("held-out accuracy")[2].partition("(")[2].split()[0])
+    assert "projector.image" in printed.out and right > 60 / 3 and "seems to ignore" not in printed.err
 
 
 def test_the_spoken_example_keeps_test_takes_out_of_training(tmp_path):
