@@ -24,7 +24,7 @@ def contenders_for(name: str, trl_python: str, trl_settings: list[dict[str, obje
         return [*own, plain_loop()]
     tried = {f"TRL {json.dumps(one)}": one for one in trl_settings} if trl_settings else _TRL_SETTINGS[name]
     return own + [
-        Contender(label, [trl_python, HERE / "with_trl.py", "{}", json.dumps(one)]) for label, one in tried.items()
+        Contender(label, [trl_python, HERE / "with_trl.py", "FOLDER", json.dumps(one)]) for label, one in tried.items()
     ]
 
 

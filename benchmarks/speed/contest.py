@@ -28,7 +28,7 @@ _QUIET = {
 class Contender:
     name: str
     words: Sequence[object]
-    """The command, in which {} stands for the folder of its job."""
+    """The command, in which FOLDER stands for the folder of its job."""
     is_cold: bool = False
     results: list[dict[str, Any]] = field(default_factory=list)
 
@@ -42,7 +42,7 @@ class Contender:
         own["report_samples"] = 0  # they come after the timed steps, and would only lengthen the wait
         (folder / "job.json").write_text(json.dumps(job | own))
         launch = time.time()
-        output_of([str(word).replace("{}", str(folder), 1) for word in self.words], is_offline)
+        output_of([str(word).replace("FOLDER", str(folder), 1) for word in self.words], is_offline)
         result = json.loads((folder / "result.json").read_text())
         return result | {name: result[name] - launch for name in ("first_start", "first_end")}
 
@@ -51,11 +51,11 @@ class Contender:
 
 
 def ours(name: str = "anytune", is_cold: bool = False) -> Contender:
-    return Contender(name, [sys.executable, "-m", "anytune", "train", "--config", "{}/job.json"], is_cold)
+    return Contender(name, [sys.executable, "-m", "anytune", "train", "--config", "FOLDER/job.json"], is_cold)
 
 
 def plain_loop() -> Contender:
-    return Contender("plain loop", [sys.executable, HERE / "with_plain_loop.py", "{}"])
+    return Contender("plain loop", [sys.executable, HERE / "with_plain_loop.py", "FOLDER"])
 
 
 def output_of(words: list[str], is_offline: bool) -> str:
