@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from contest import HERE, Contender, compete, loss_gap, ours, plain_loop, planned_peak, standings
+from contest import HERE, Contender, compete, loss_gaps, ours, plain_loop, planned_peak, standings
 from floor import operations, peak_rate
 from workloads import WORKLOADS
 
@@ -49,7 +49,7 @@ def main() -> None:
             planned, measured = planned_peak(root), contenders[0].median("peak")
             print(f"anytune plan predicts {planned / 1e9:.2f} GB ({planned / measured - 1:+.0%})", flush=True)
             if name not in _TRL_SETTINGS:
-                print(f"the losses differ by at most {loss_gap(contenders[0], contenders[-1]):.1e}")
+                print(loss_gaps(contenders[0], contenders[-1]))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from contest import compete, loss_gap, ours, plain_loop, planned_peak, standings
+from contest import compete, loss_gaps, ours, plain_loop, planned_peak, standings
 from floor import operations, peak_rate
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
@@ -64,7 +64,7 @@ def main() -> None:
             least = {cache: count / rate for cache, count in operations(job).items()}
             print(f"\n{size}, 3 epochs of T\n{standings(contenders, least)}")
             print(f"anytune plan predicts {planned_peak(root) / 1e9:.2f} GB")
-            print(f"the losses differ by at most {loss_gap(*contenders):.1e}", flush=True)
+            print(loss_gaps(*contenders), flush=True)
 
 
 if __name__ == "__main__":

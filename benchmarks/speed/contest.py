@@ -103,5 +103,7 @@ def standings(contenders: list[Contender], least_seconds: dict[str, float]) -> s
     return table(lines)
 
 
-def loss_gap(one: Contender, other: Contender) -> float:
-    return max(abs(a - b) for a, b in zip(one.results[0]["losses"], other.results[0]["losses"], strict=True))
+def loss_gaps(one: Contender, other: Contender) -> str:
+    """Step by step, since training magnifies rounding: a wrong result shows in the first steps."""
+    pairs = zip(one.results[0]["losses"], other.results[0]["losses"], strict=True)
+    return f"the losses differ by {' '.join(f'{abs(a - b):.0e}' for a, b in pairs)}"
