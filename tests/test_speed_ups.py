@@ -2,6 +2,7 @@
 
 import threading
 
+import psutil
 import pytest
 import torch
 import transformers as hf
@@ -144,3 +145,12 @@ def test_a_worker_computes_alone_and_the_other_threads_do_not():
         assert [*seen, torch.get_num_threads()] == [1, 2, 2]
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(not products.HAS_KERNELS, reason="needs AVX-512")
+def test_memory_does_not_grow_with_the_number_of_lengths():
+    rows, weight, process = torch.randn(400, 576), torch.randn(576, 576), psutil.Process()
+    before = process.memory_info().rss
+    for length in range(100, 400):
+        products.product(rows[:length], weight)
+    assert process.memory_info().rss - before < 100e6  # 300 kernels take about 200 MB

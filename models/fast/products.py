@@ -1,5 +1,6 @@
 """Matrix products of frozen layers through oneDNN. torch gives fp32 ones to MKL, which is slower on AMD processors."""
 
+import os
 from types import MethodType
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch.nn import functional as F
 
 _FEWEST_STEPS = 2**19  # for a smaller product, calling the kernel takes longer than it saves
 HAS_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+# Each length of micro-batch gets kernels of its own, about 1 MB apiece. oneDNN and torch would both keep 1,024.
+for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "32")
 
 
 def install(module: nn.Module) -> None:
