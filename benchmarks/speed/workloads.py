@@ -69,7 +69,8 @@ def audio(folder: Path) -> Job:
             file.setparams((1, 2, 16000, 0, "NONE", ""))
             file.writeframes((8000 * sound).astype(np.int16).tobytes())
         rows.append(("<audio> What is said?", words(rng, rng.integers(1, 5)), {"audios": [str(path)]}))
-    job = {"llm": LM, "encoders": {"audio": WHISPER}, "stage": 1, "batch_size": 16, "epochs": 3, "lr": 1e-3}
+    # At 1e-3 each step magnifies rounding so much that after 12, no two orders of summing agree on the loss.
+    job = {"llm": LM, "encoders": {"audio": WHISPER}, "stage": 1, "batch_size": 16, "epochs": 3, "lr": 1e-4}
     return job | {"data": write_rows(folder, rows)}
 
 
