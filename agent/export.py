@@ -17,6 +17,7 @@ from anytune.agent.checkpoints.delta import Delta
 from anytune.agent.checkpoints.manifest import MANIFEST
 from anytune.agent.checkpoints.reading import Checkpoint
 from anytune.agent.checkpoints.recipe import INSIDE, with_sources
+from anytune.agent.engine import prepare_deepspeed
 from anytune.agent.factory import rebuild_model
 from anytune.agent.inventory import take_inventory
 from anytune.agent.ranks import Ranks
@@ -46,6 +47,8 @@ def export(checkpoint: Checkpoint, output: Path, form: str, component: str | Non
             tuned = delta.entries()
             owners = {e.component.name for name, e in tuned.items() if not name.startswith("lm.")}
             beside = sorted(name for name in owners if name.partition(".")[0] not in _IN_THE_LM[form])
+            if form == "merged":
+                prepare_deepspeed()  # transformers imports it to save a model, and it would greet on stdout
             model.export_lm(folder, {entry.tensor for entry in tuned.values()}, merged=form == "merged")
             if beside:
                 log.warning(f"this is the LM alone, without {', '.join(beside)}; --component exports each of those")

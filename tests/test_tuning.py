@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import peft
 import pytest
@@ -11,7 +12,8 @@ from safetensors.torch import load_file
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
 from anytune.cli import main
-from tests.files import write_rows
+from tests.files import chat, write_rows
+from tests.launch import run
 from tests.reference import batch_of, logits, native_inputs, native_rows, plain_native
 from tests.runs import curve, stop_at, weights
 
@@ -138,6 +140,12 @@ def test_a_native_model_exports_too(name, changes, zoo, tmp_path):
     for plain in loaded:
         theirs = plain(**inputs).logits[:, :-1][inputs["labels"][:, 1:] >= 0]
         torch.testing.assert_close(theirs, logits(model, rows), **CLOSE)
+
+
+def test_export_prints_only_its_folder(zoo, tmp_path):
+    train(tmp_path / "run", llm=zoo["llama"], data=[chat("red", "green")], batch_size=1, max_steps=1)
+    words = ["export", tmp_path / "run", "--format", "merged", "--output", tmp_path / "merged"]
+    assert run([sys.executable, "-m", "anytune", *words]).stdout == f"{tmp_path / 'merged'}\n"
 
 
 @pytest.mark.parametrize("llm", ["llama", "qwen3", "gemma2_softcap"])
