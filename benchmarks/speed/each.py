@@ -40,11 +40,11 @@ def without(name: str, model: Any) -> Iterator[None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     rounds, names = parser.parse_args().rounds, ["nothing", "products", *_ABILITIES, "lora", "norm", "gated"]
     with tempfile.TemporaryDirectory() as folder:
         model: Any = build_model(options := TrainOptions(**text(Path(folder)), precision="fp32")).train()
-        batch = model.processor(list(Data(options, "data").entries[:8].samples)).split(8, 1024)[0]
+        batch = model.processor(list(Data(options, "data").entries[:8].samples)).split(8, 512)[0]
     seconds, peaks = defaultdict(list), {}
     for name in names:
         with without(name, model), Rehearsal() as rehearsal:
@@ -56,14 +56,9 @@ def main() -> None:
             model(batch).losses["lm"].backward()
             seconds[name].append(time.perf_counter() - start)
     lines = [["without", "time", "tensors"]]
-    for name in names[1:]:
-        lines.append(
-            [
-                name,
-                f"{median(seconds[name]) / median(seconds['nothing']) - 1:+.0%}",
-                f"{peaks[name] / peaks['nothing'] - 1:+.0%}",
-            ]
-        )
+    for name in names[1:]:  # within each round, since a machine's speed drifts
+        ratio = median(one / base for one, base in zip(seconds[name], seconds["nothing"], strict=True))
+        lines.append([name, f"{ratio - 1:+.0%}", f"{peaks[name] / peaks['nothing'] - 1:+.0%}"])
     print(f"{batch.tokens} tokens: {median(seconds['nothing']):.2f} s, {peaks['nothing'] / 1e6:.0f} MB\n{table(lines)}")
 
 
