@@ -1,6 +1,7 @@
 """What each speed-up gains: a forward and backward pass of workload T, with all of them and with each taken out."""
 
 import argparse
+import random
 import tempfile
 import time
 from collections import defaultdict
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from typing import Any
 
 from workloads import text
@@ -40,7 +41,7 @@ def without(name: str, model: Any) -> Iterator[None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     rounds, names = parser.parse_args().rounds, ["nothing", "products", *_ABILITIES, "lora", "norm", "gated"]
     with tempfile.TemporaryDirectory() as folder:
         model: Any = build_model(options := TrainOptions(**text(Path(folder)), precision="fp32")).train()
@@ -50,15 +51,17 @@ def main() -> None:
         with without(name, model), Rehearsal() as rehearsal:
             model(batch).losses["lm"].backward()
         peaks[name] = rehearsal.peak
-    for name in names * rounds:
+    draw = random.Random(0)  # in a fixed order, each would always follow the same other
+    for name in [name for _ in range(rounds) for name in draw.sample(names, len(names))]:
         with without(name, model):
             start = time.perf_counter()
             model(batch).losses["lm"].backward()
             seconds[name].append(time.perf_counter() - start)
-    lines = [["without", "time", "tensors"]]
+    lines = [["without", "time", "standard error", "tensors"]]
     for name in names[1:]:  # within each round, since a machine's speed drifts
-        ratio = median(one / base for one, base in zip(seconds[name], seconds["nothing"], strict=True))
-        lines.append([name, f"{ratio - 1:+.0%}", f"{peaks[name] / peaks['nothing'] - 1:+.0%}"])
+        rises = [one / base - 1 for one, base in zip(seconds[name], seconds["nothing"], strict=True)]
+        error, larger = stdev(rises) / rounds**0.5, peaks[name] / peaks["nothing"] - 1
+        lines.append([name, f"{median(rises):+.0%}", f"{error:.0%}", f"{larger:+.0%}"])
     print(f"{batch.tokens} tokens: {median(seconds['nothing']):.2f} s, {peaks['nothing'] / 1e6:.0f} MB\n{table(lines)}")
 
 
