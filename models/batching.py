@@ -41,7 +41,7 @@ class Draft:
     """The tokens that it must begin with."""
     top_logprobs: int | None = None
     """How many alternatives to record for each token. With None, it records no log-probabilities."""
-    on_token: Callable[[], bool] = lambda: True
+    on_token: Callable[[], bool] | None = None
     """Is called after each token, and returns whether generation should continue."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -69,7 +69,8 @@ class Draft:
             values, tokens = logprobs.topk(self.top_logprobs)
             top = list(zip(tokens.tolist(), values.tolist(), strict=True))
             self.logprobs.append(TokenLogprobs(token, float(logprobs[token]), top))
-        self.is_finished = not self.on_token() or token in self.stop_ids or len(self.ids) == self.budget
+        is_stopped = self.on_token is not None and not self.on_token()
+        self.is_finished = is_stopped or token in self.stop_ids or len(self.ids) == self.budget
 
 
 class ContinuousBatch:

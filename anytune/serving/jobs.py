@@ -101,7 +101,7 @@ class Job:
 
     def result(self, reply: Reply) -> Result:
         """Sends the last of the text, and returns the result without its media."""
-        self.draft.on_token = bool  # or the job and its draft would keep each other, and their media, in memory
+        self.draft.on_token = None  # or the job and its draft would keep each other, and their media, in memory
         choice, sent = self.request.tool_choice, reply.text[: self._characters_read]
         calls: list[dict[str, Any]] = []
         if self._parses_calls and reply.finish_reason == "stop":
