@@ -33,7 +33,7 @@ def llm(tmp_path_factory):
 
 @pytest.mark.pretrained
 @pytest.mark.skipif(not SERVER.exists(), reason="needs `make llama-cpp`")
-@pytest.mark.parametrize("family", ["dinov2", "siglip"])
+@pytest.mark.parametrize("family", ["dinov2", "siglip", "vit"])
 def test_llama_server_gives_the_logprobs_of_anytune(llm, zoo, tmp_path, capsys, family):
     files = [tmp_path / f"{number}.png" for number in range(3)]
     for file, shape in zip(files, [(32, 32), (57, 90), (20, 25)], strict=True):
