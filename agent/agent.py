@@ -39,7 +39,7 @@ from anytune.agent.hooks.runner import HookRunner, assemble_hooks, configured_ho
 from anytune.agent.inference.predictor import Predictor, Prompt, load_for_inference
 from anytune.agent.inference.questions import usual_questions
 from anytune.agent.logs.progress import Progress, advance, print_or_warn
-from anytune.agent.objectives.supervised import supervised_objective
+from anytune.agent.objectives.choice import build_objective, check_objective
 from anytune.agent.preflight import calibration, checks
 from anytune.agent.run_plan import RunPlan, plan_run
 from anytune.agent.step import Update, learning_rates, skip_step
@@ -85,6 +85,7 @@ class DeepSpeedAgent:
             self._model = model = as_tunable(model, options)
             self.model: Any = model.root  # for a custom model, the user's module without its adapter
             checks.check_model(model, options)
+            check_objective(model, options)
             self._configured_hooks = configured_hooks(options)
             if optimizer is not None:
                 optimizer = checked_user_optimizer(optimizer, model.to(find_device()), options)
@@ -107,8 +108,9 @@ class DeepSpeedAgent:
             plan.settings = settings
             self._start_engine(optimizer, scheduler, mpu, writer)
 
-            # The objective makes the loss. To add one, subclass `Objective` in objectives/, and choose it here.
-            self._objective = supervised_objective(model, ranks, settings.zero_stage)
+            # The objective makes the loss. To add one, subclass `Objective` in objectives/, and choose it there.
+            self._objective = build_objective(model, plan.options, ranks, self.ds_engine, settings.zero_stage)
+            self._checkpointer.objective, self._progress.take_examples = self._objective, self._objective.take_examples
             self._dataloader = DataLoader(model, self._objective, plan, ranks, self._bad_rows)
             self._forward = model.bind(self.ds_engine, ranks.device, DTYPES[settings.precision])
             self._predictor = Predictor(model, ranks, synced_ranks=settings.zero_stage == 3 and ranks.dp_size > 1)
@@ -182,7 +184,8 @@ class DeepSpeedAgent:
                     if update.remaining == 0:
                         with update.timing("optimizer"):
                             if update.can_step():
-                                engine.step()
+                                with update.stepping():  # GRPO may make several updates from one batch
+                                    engine.step()
                         if can_rerun:
                             update.retry_after_overflow()  # in fp16
                 if update.remaining == 0:
@@ -207,7 +210,10 @@ class DeepSpeedAgent:
     def load_parameters(self, path: PathLike, *, strict: bool = True) -> list[str]:
         """Loads a checkpoint or a .pt file, and returns the tensors' names. Without `strict`, a mismatch only warns."""
         with self._failing_together(), self._predictor.using_model(training=False):
-            return self._checkpointer.delta.load_from(path, strict, untouched=self.step == 0)
+            names = self._checkpointer.delta.load_from(path, strict, untouched=self.step == 0)
+            if self.ds_engine is not None and self.step == 0:
+                self._objective.restart()
+            return names
 
     def print_model_parameters(self) -> Census:
         """Prints the parameter census on rank 0, and returns it."""
@@ -382,10 +388,13 @@ class DeepSpeedAgent:
             return self._update
 
         loaded = self._dataloader.load(batch, self.step + 1, self._fit_batch)
+        if loaded.micro_batches and self._plan.options.objective != "supervised":
+            with self._predictor.using_model(training=False):
+                loaded = self._dataloader.complete(loaded, self._forward, self.step)
         count = len(loaded.micro_batches)
         if not count and not loaded.has_bad_rows and self._fit_batch is None:  # otherwise it is a skipped step
             raise AnytuneError("the batch holds nothing to learn from, on any rank")
-        self._update = Update(engine, settings, ranks, self._objective, loaded.counts, count, loaded.wait_seconds)
+        self._update = Update(engine, settings, ranks, self._objective, loaded.counts, count, loaded)
         self._update.waiting.extend(loaded.micro_batches)
         if loaded.has_bad_rows and not count:
             self._update.fault = ALL_ROWS_BAD

@@ -17,6 +17,7 @@ from anytune.console import log
 from anytune.errors import AnytuneError, closest
 from anytune.options import Recipe, TrainOptions
 from anytune.options.config_file import merge, read_config
+from anytune.options.objectives import ObjectiveOptions
 from anytune.options.recipe import LORA_TARGETS_VERSION
 
 Arguments = TrainOptions | Mapping[str, Any]
@@ -107,6 +108,7 @@ def resolve_custom_model_options(args: Arguments) -> TrainOptions:
     if not isinstance(args, Mapping):
         return resolve_options(args, inherits=False)
     build_keys = Recipe.model_fields.keys() - {"loss_key", "keep_frozen"}
+    build_keys |= ObjectiveOptions.model_fields.keys()  # it computes its own loss, and may have keys of these names
     agent_keys = {*TrainOptions.model_fields, "config", "total_steps"} - build_keys
     model_keys = [str(key) for key in args if str(key).partition(".")[0] not in agent_keys]
     if model_keys:

@@ -25,6 +25,7 @@ from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.distributed.random_state import get_rng_state, seed_rank, set_rng_state
 from anytune.agent.engine.optimizer_state import OptimizerState
 from anytune.agent.engine.partitions import Partition
+from anytune.agent.objectives.base import Objective
 from anytune.agent.run_plan import RunPlan
 from anytune.console import log
 from anytune.errors import AnytuneError
@@ -32,6 +33,7 @@ from anytune.io.background import BackgroundWriter, Pipe
 from anytune.io.paths import StoragePath
 
 _RNG_FILE = tensor_file("resume-random")
+REFERENCE = "reference"
 _SAME_MODEL = "Resume with the model options of that run, or start a new run from its weights with init_from."
 _JSON_KEY = "json"
 
@@ -85,6 +87,7 @@ class Checkpointer:
         self.delta, self.state, self.writer = delta, state, writer
         self._ranks, self._plan, self._optimizer = ranks, plan, optimizer
         self._hooks: Mapping[str, Any] = {}
+        self.objective: Objective | None = None
         self.run_id: str | None = uuid.uuid4().hex
         self.latest: StoragePath | None = None
         """The checkpoint of this run that was last resumed or saved."""
@@ -93,9 +96,11 @@ class Checkpointer:
 
     def checkpoint_bytes(self) -> int:
         """Returns the size that a checkpoint will have. One rank may call it alone."""
+        reference = self.objective and self.objective.reference
+        size = reference.nbytes if reference else 0
         if self._optimizer and self._plan and self._plan.options.save_resume_state:
-            return checkpoint_bytes(self.delta, self._optimizer.optimizer)
-        return checkpoint_bytes(self.delta, None)
+            return size + checkpoint_bytes(self.delta, self._optimizer.optimizer)
+        return size + checkpoint_bytes(self.delta, None)
 
     def save(self, step: int, write: Callable[[Snapshot], None], hook_states: Mapping[str, Any] | None = None) -> None:
         """Gathers a checkpoint labelled `step` to rank 0, where a background thread passes it to `write`.
@@ -110,6 +115,9 @@ class Checkpointer:
             epoch = step / plan.steps_per_epoch if plan.data.rows else None
             about_run = {"epoch": epoch, "run_id": self.run_id, "run": plan.record(), "reading": plan.reading()}
             manifest = manifest.model_copy(update=about_run)
+        reference = self.objective and self.objective.reference
+        if reference and reference.weights:  # evaluation needs it too
+            files += tensor_files(REFERENCE, reference.weights, ranks)
         if plan and plan.options.save_resume_state:
             files += self._resume_files(hook_states or {})
             small_files[_RNG_FILE] = self._rng_file()
@@ -144,7 +152,10 @@ class Checkpointer:
         optimizer, ranks = self._optimizer, self._ranks
         assert optimizer
         self._collect_hook_states(hook_states)
-        tensors = ranks.run_together(lambda: pack({"state": vars(self.state), "optimizer": optimizer.read()}))
+        state = {"state": vars(self.state)}
+        if self.objective and self.objective.state_dict():
+            state["objective"] = self.objective.state_dict()
+        tensors = ranks.run_together(lambda: pack(state | {"optimizer": optimizer.read()}))
         return tensor_files("resume", tensors, ranks)
 
     def _rng_file(self) -> bytes:
@@ -170,6 +181,10 @@ class Checkpointer:
         vars(self.state).update(saved["state"])  # in place, as other parts of the agent read it
         self.latest, self.run_id = checkpoint.place, manifest.run_id
         self._optimizer.write(saved["optimizer"], self.state.step)
+        if self.objective:
+            self.objective.load_state_dict(saved.get("objective", {}))
+            if self.objective.reference and self.state.step > self.state.skipped_in_a_row:  # it has been updated
+                self.objective.reference.load(reference_weights(checkpoint))
         seed_rank(self._plan.options.seed, self.state.step, ranks)
         if len(rng_states) == ranks.world_size:
             set_rng_state(rng_states[ranks.rank], ranks.device)
@@ -199,6 +214,12 @@ class Checkpointer:
         present = {name: hook.state_dict() for name, hook in self._hooks.items() if name not in given}
         states = {**self.state.hooks, **present, **given}
         self.state.hooks = {name: state for name, state in states.items() if state}
+
+
+def reference_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns the first values of the weights that its run trained, or nothing if the run did not keep them."""
+    name = tensor_file(REFERENCE)
+    return load_file(checkpoint.fetch([name]) / name) if name in checkpoint.manifest.files else {}
 
 
 def pack(state: Any, name: str = "") -> dict[str, Any]:

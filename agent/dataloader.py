@@ -2,21 +2,22 @@
 
 import copy
 import ctypes
+import itertools
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from anytune.agent.distributed.balancing import balance, estimate_tokens, group_of
 from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.distributed.rendezvous import describe_failure
-from anytune.agent.objectives.base import Objective
+from anytune.agent.objectives.base import MetricSums, Objective
 from anytune.agent.run_plan import RunPlan
 from anytune.console import log
 from anytune.data.dataset import GlobalBatch
@@ -28,9 +29,10 @@ from anytune.data.problems import REMEDY, Kind, Problem, refuse
 from anytune.data.sample import Media, Sample
 from anytune.data.sources import Entry
 from anytune.errors import AnytuneError, plural
-from anytune.models.protocol import Batch, TunableModel
+from anytune.models.protocol import Batch, Forward, TunableModel
 from anytune.options import TrainOptions
 
+E = TypeVar("E", Sample, Entry)
 _MAX_WARNINGS = 20
 ALL_ROWS_BAD = "all of its rows are bad"
 _DIFFERENT_DATA = "the ranks read different data; every machine must see the same rows and media files"
@@ -45,6 +47,10 @@ class LoadedBatch(Sequence[dict[str, Any]]):
 
     def __init__(self, processed: Batch, samples: Sequence[Sample] = (), problems: Sequence[Problem] = ()) -> None:
         self.processed, self.samples, self.problems = processed, samples, problems
+        self.positions: Sequence[int] = range(len(samples))
+        """Where each sample is in the whole update."""
+        self.sums = MetricSums()
+        """What the objective has measured while it generated the batch."""
         self.custom_modalities: tuple[str, ...] = ()
         self.cursor: list[Any] | None = None
         """The position in a stream after this update."""
@@ -56,7 +62,8 @@ class LoadedBatch(Sequence[dict[str, Any]]):
         """Whether any rank skipped a row of this update."""
         self.is_final = False
         """Whether no rank has code that could replace or edit its rows before the update."""
-        self.wait_seconds = 0.0
+        self.seconds = {"data": 0.0}
+        """The time that the update has waited, by phase."""
         self._rows: list[dict[str, Any]] | None = None
 
     def __len__(self) -> int:
@@ -71,6 +78,15 @@ class LoadedBatch(Sequence[dict[str, Any]]):
         """Splits it into micro-batches, and does the host's part of their forward passes."""
         self.micro_batches = [model.stage(part) for part in self.processed.split(max_samples, max_tokens)]
 
+    def generated(self, objective: Objective, step: int | None) -> "LoadedBatch | None":
+        """Returns the batch that the objective makes from these rows, if it makes one. Every rank must call this."""
+        made = objective.generate(dict(zip(self.positions, self.samples, strict=True)), step)
+        if made is None:
+            return None
+        batch = LoadedBatch(made.batch, self.samples)
+        batch.sums = made.sums
+        return batch
+
     def is_edited(self) -> bool:
         """Returns whether a row was changed in place, so that the tensors are out of date."""
         return self._rows is not None and self._rows != self._fresh_rows()
@@ -79,31 +95,36 @@ class LoadedBatch(Sequence[dict[str, Any]]):
         return [copy.deepcopy(to_row(sample, self.custom_modalities)) for sample in self.samples]
 
 
-def _process_good_rows(model: TunableModel, entries: list[Entry], retries: int = 2) -> LoadedBatch:
-    """Returns the batch of the good entries, with the problems of the rest."""
-    samples = [entry for entry in entries if isinstance(entry, Sample)]
+Process = Callable[[Sequence[Sample]], Batch]
+
+
+def _process_good_rows(process: Process, entries: dict[int, Entry], retries: int = 2) -> LoadedBatch:
+    """Takes entries by their position in the update. Returns the batch of the good ones, with the others' problems."""
+    good = {position: entry for position, entry in entries.items() if isinstance(entry, Sample)}
+    samples = list(good.values())
     try:
-        return LoadedBatch(model.processor(samples), samples, [one for one in entries if isinstance(one, Problem)])
+        batch = LoadedBatch(process(samples), samples, [one for one in entries.values() if isinstance(one, Problem)])
     except AnytuneError:
-        checked = list(entries)
-        for index, entry in enumerate(entries):
+        checked = dict(entries)
+        for position, sample in good.items():
             try:
-                if isinstance(entry, Sample):
-                    model.processor([entry])
+                process([sample])
             except AnytuneError as error:
-                checked[index] = Problem.of(entry.origin, error, Kind.UNFIT)
+                checked[position] = Problem.of(sample.origin, error, Kind.UNFIT)
         if checked != entries:
-            return _process_good_rows(model, checked, retries)
+            return _process_good_rows(process, checked, retries)
         if retries:  # every row works alone, so the failure may have been temporary, as a server's can be
-            return _process_good_rows(model, entries, retries - 1)
+            return _process_good_rows(process, entries, retries - 1)
         raise
+    batch.positions = list(good)
+    return batch
 
 
-def augmented(entry: Entry, turn: int, options: TrainOptions) -> Entry:
+def augmented(entry: E, turn: int, options: TrainOptions) -> E:
     def view(item: Media) -> Media:
         if isinstance(item.source, tuple):  # the frames of a video
             return item
-        return Media(item.modality, view_of(item.source, item.modality, turn, options.augment, options))
+        return replace(item, source=view_of(item.source, item.modality, turn, options.augment, options))
 
     return entry.with_media(view) if isinstance(entry, Sample) else entry
 
@@ -161,7 +182,7 @@ class DataLoader:
         self, model: TunableModel, objective: Objective, plan: RunPlan, ranks: Ranks, bad_rows: BadRows
     ) -> None:
         self._model, self._objective, self._plan, self._ranks, self._bad_rows = model, objective, plan, ranks, bad_rows
-        self._workers = worker_count(plan.options.workers)
+        self._workers, self._process = worker_count(plan.options.workers), partial(objective.process, model)
 
     def batches(
         self, steps_done: int, cursor: list[Any] | None, may_be_edited: bool
@@ -169,7 +190,7 @@ class DataLoader:
         """Yields this rank's batch for each remaining update."""
         settings = self._plan.settings
         remaining = max(0, settings.total_steps - steps_done)
-        updates = islice(self._plan.data.updates(settings.batch_size, steps_done, cursor), remaining)
+        updates = itertools.islice(self._plan.data.updates(settings.batch_size, steps_done, cursor), remaining)
         steps = enumerate(updates, steps_done)
         with closing(prefetch_map(lambda step: self._prefetch(*step, may_be_edited), steps, self._workers)) as parts:
             for _ in range(remaining):
@@ -189,6 +210,20 @@ class DataLoader:
             return self._load_together(load_part, AnytuneError)
         except AnytuneError as error:
             raise BadData(str(error)) from error
+
+    def complete(self, batch: LoadedBatch, forward: Forward, step: int) -> LoadedBatch:
+        """Does the objective's work before an update, which needs the model: replies, and the reference's pass."""
+        start, seconds = time.perf_counter(), dict(batch.seconds)
+        generated = batch.generated(self._objective, step)
+        if generated is not None:
+            has_bad_rows, batch = batch.has_bad_rows, self._load_together(partial(self._stage, generated), AnytuneError)
+            batch.has_bad_rows, seconds["generating"] = has_bad_rows, time.perf_counter() - start
+        if self._objective.reference:
+            start = time.perf_counter()
+            self._objective.run_reference(forward, batch.micro_batches)
+            seconds["reference"] = time.perf_counter() - start
+        batch.seconds = seconds
+        return batch
 
     def _load_together(self, load_part: Callable[[], _Part], shared_errors: type[Exception]) -> LoadedBatch:
         """Completes this rank's part with what the others have. If any meets one of `shared_errors`, all raise."""
@@ -219,7 +254,7 @@ class DataLoader:
         batch.micro_batches = _padded(batch.micro_batches, batch.processed, most) if any(counts.values()) else []
         batch.has_bad_rows = bool(problems)
         batch.is_final = not any(summary.may_be_edited for summary in summaries)
-        batch.wait_seconds += time.perf_counter() - start
+        batch.seconds["data"] += time.perf_counter() - start
         return batch
 
     def _prefetch(self, steps_done: int, update: GlobalBatch, may_be_edited: bool) -> _Part:
@@ -229,21 +264,22 @@ class DataLoader:
         entries, digests = self._local_entries(update.entries)
         if self._plan.options.augment > 1:  # a stream has no epochs
             turn = steps_done if self._plan.data.is_streamed else steps_done // self._plan.steps_per_epoch
-            entries = [augmented(entry, turn, self._plan.options) for entry in entries]
-        batch, summary = self._stage(_process_good_rows(self._model, entries))
+            entries = {position: augmented(entry, turn, self._plan.options) for position, entry in entries.items()}
+        batch, summary = self._stage(_process_good_rows(self._process, entries))
         batch.cursor, batch.custom_modalities = update.cursor, self._plan.options.custom_modalities
         digests["cursor"] = _digest(update.cursor)
         return batch, summary._replace(may_be_edited=may_be_edited, digests=digests)
 
-    def _local_entries(self, entries: Sequence[Entry]) -> tuple[list[Entry], dict[str, int]]:
+    def _local_entries(self, entries: Sequence[Entry]) -> tuple[dict[int, Entry], dict[str, int]]:
         """Also returns a digest of how they were chosen. Ranks that differ in it would repeat some and drop others."""
         ranks = self._ranks
         if ranks.dp_size == 1 or self._model.accepts_raw_batches:  # a custom model's work is unknown
-            return list(ranks.local_slice(entries)), {}
+            return _dealt(entries, ranks), {}
         group = group_of(ranks.dp_rank, ranks.dp_size)
-        shared = [entries[index] for index in range(len(entries)) if index % ranks.dp_size in group]
-        shares = balance([estimate_tokens(entry, self._plan.options) for entry in shared], len(group))
-        return [shared[index] for index in shares[group.index(ranks.dp_rank)]], {f"group {group[0]}": _digest(shares)}
+        shared = [(index, entries[index]) for index in range(len(entries)) if index % ranks.dp_size in group]
+        shares = balance([estimate_tokens(entry, self._plan.options) for _, entry in shared], len(group))
+        own = dict(shared[index] for index in shares[group.index(ranks.dp_rank)])
+        return own, {f"group {group[0]}": _digest(shares)}
 
     def _stage(self, batch: LoadedBatch) -> _Part:
         batch.stage(self._model, self._plan.settings.micro_batch_size, self._plan.settings.micro_batch_tokens)
@@ -251,6 +287,8 @@ class DataLoader:
 
     def _summarize(self, batch: LoadedBatch) -> _Summary:
         counts = {name: float(count) for name, count in self._objective.counts(batch.processed).items()}
+        for name, count in batch.sums.loss_counts().items():
+            counts[name] += count
         return _Summary(counts, len(batch.micro_batches), batch.problems)
 
     def _process_rows(self, rows: Any, step: int, in_fit: bool) -> LoadedBatch:
@@ -272,7 +310,14 @@ class DataLoader:
                 entries += [row] if isinstance(row, Sample) else reader.samples(row, origin)
             except AnytuneError as error:
                 entries.append(Problem.of(origin, error, Kind.MALFORMED))
-        return _process_good_rows(self._model, entries)
+        # The positions are those that the rows would have if one list had been dealt to the ranks in turn.
+        positions = itertools.count(self._ranks.dp_rank, self._ranks.dp_size)
+        return _process_good_rows(self._process, dict(zip(positions, entries, strict=False)))
+
+
+def _dealt(entries: Sequence[Entry], ranks: Ranks) -> dict[int, Entry]:
+    """Returns this rank's entries by their position."""
+    return {index: entries[index] for index in ranks.local_slice(range(len(entries)))}
 
 
 def check_same_on_all_ranks(value: Any, ranks: Ranks) -> None:
@@ -286,14 +331,19 @@ def _digest(value: Any) -> int:
 
 
 def prefetch_batches(
-    model: TunableModel, updates: Iterable[GlobalBatch], ranks: Ranks, workers: int, limits: tuple[int, int]
+    model: TunableModel,
+    objective: Objective,
+    updates: Iterable[GlobalBatch],
+    ranks: Ranks,
+    workers: int,
+    limits: tuple[int, int],
 ) -> Generator[LoadedBatch, None, None]:
     """Yields this rank's slice of each update, staged by `workers` threads within the micro-batch `limits`."""
 
     def load_slice(update: GlobalBatch) -> LoadedBatch:
         if workers:
             use_one_thread()
-        batch = _process_good_rows(model, list(ranks.local_slice(update.entries)))
+        batch = _process_good_rows(partial(objective.process, model), _dealt(update.entries, ranks))
         batch.stage(model, *limits)
         return batch
 

@@ -75,6 +75,7 @@ def _names_classes(rows: Sequence[_Row]) -> bool:
 def _transcribes(rows: Sequence[_Row], options: TrainOptions) -> bool:
     pairing = Pairing.of(options)
     own_prompt = pairing.speech.replace("{media}", "<audio>") if pairing.speech != pairing.to_text else None
+    is_distilled = options.objective == "distill"  # a label is then the text that stands for the recording
     return bool(rows) and all(
-        row.label and (row.question == own_prompt or "transcri" in row.question.lower()) for row in rows
+        row.label and (is_distilled or row.question == own_prompt or "transcri" in row.question.lower()) for row in rows
     )

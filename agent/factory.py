@@ -126,7 +126,7 @@ def build_without_weights(
     uncached, revisions = locate_bases(options.model_copy(update={"cache_features": False}))
     with using_revisions(revisions), MemoryTracker():
         model = build_chat_model(uncached, torch.device("cpu"), DTYPES[precision], None, {}, None, skip_weights=True)
-    return model, ActivationMemory(model, samples, "cuda" if for_gpu else "cpu", options.skip_bad_rows)
+    return model, ActivationMemory(model, samples, "cuda" if for_gpu else "cpu", options)
 
 
 def _dtype(options: TrainOptions) -> torch.dtype:

@@ -17,6 +17,7 @@ from anytune.data.sampler import updates_per_epoch
 from anytune.errors import AnytuneError, listing
 from anytune.io.paths import without_password
 from anytune.options import TrainOptions
+from anytune.options.objectives import OPTIONS_OF
 
 # A resumed run must keep the fixed options, and is warned about a change to the adjustable ones.
 _FIXED = {"seed", "max_length", "parse_control_tokens", "chat_template_args", "streaming", "val_split"}
@@ -27,6 +28,7 @@ _NEEDS = {
     ("log_each_rank", "skip_bad_rows"): ("log_path", "save_path"),
     ("val_split",): ("data",),
 }
+_HAS_REFERENCE = "the use of a reference"
 _AUTO_VAL_SPLIT, _AUTO_VAL_ROWS = 0.1, 1000
 
 
@@ -71,6 +73,8 @@ class RunPlan:
             "shuffle_window": self.options.shuffle_window if self.options.streaming else None,
             **self.options.model_dump(include=_FIXED),
         }
+        if self.options.objective != "supervised":
+            fixed |= {"objective": self.options.objective, _HAS_REFERENCE: self.options.has_reference}
         data = self.data.identity | {"left_out": self.data.left_out} if self.data else None
         if data and self.data.rows and self.data.is_large:
             # Its files are not all decoded before step 1, so some may have to be mended before the run can end.
@@ -93,7 +97,7 @@ class RunPlan:
             "scheduler": settings.decay or config.get("scheduler", {}).get("type", options.scheduler),
             "weight_decay": weight_decay,
             "max_grad_norm": config["gradient_clipping"],
-            **options.model_dump(mode="json", include=_ADJUSTABLE, fallback=repr),
+            **options.model_dump(mode="json", include=_ADJUSTABLE | set(OPTIONS_OF[options.objective]), fallback=repr),
         }
 
 
@@ -133,6 +137,7 @@ def plan_run(options: TrainOptions, supplied: Supplied | None = None, mpu: Any =
 
 
 def _check_combinations(options: TrainOptions) -> None:
+    options.check_rewards()
     for names, needed in _NEEDS.items():
         for name in names:
             if getattr(options, name) and not any(getattr(options, other) for other in needed):
@@ -161,7 +166,8 @@ def _complete_auto(options: TrainOptions, rows: int, settings: EngineSettings) -
 
 
 def _check_resumable(checkpoint: Checkpoint, saved: RunRecord, current: RunRecord, skip_bad_rows: bool) -> None:
-    refusals = _changes(saved.fixed, current.fixed)
+    supervised = {"objective": "supervised"}
+    refusals = _changes(supervised | saved.fixed, supervised | current.fixed)
     if current.fixed["val_split"] and not saved.fixed.get("val_split"):
         refusals = ["it has trained on all of its rows, so none can be held out; to validate, give val_data"]
     data_change = _data_change(saved.data, current.data, skip_bad_rows)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anytune.agent.dataloader import pad_micro_batches
+from anytune.agent.dataloader import LoadedBatch, pad_micro_batches
 from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.distributed.random_state import fork_rng
 from anytune.agent.engine.config import EngineSettings
@@ -37,16 +37,19 @@ class Update:
         objective: Objective,
         counts: Mapping[str, float],
         micro_batches: int,
-        data_seconds: float = 0.0,
+        loaded: LoadedBatch | None = None,
     ) -> None:
         """`counts` holds each loss term's count over the whole update, on all ranks."""
         self._engine, self._ranks, self._objective, self._counts = engine, ranks, objective, counts
         # Only here does DeepSpeed neither measure the gradient nor keep a non-finite one from the weights.
         self._checks_gradient = settings.zero_stage == 0 and settings.precision == "fp32"
-        self._timer = PhaseTimer(ranks.device, data_seconds)
+        self._timer = PhaseTimer(ranks.device, {"data": 0.0} if loaded is None else loaded.seconds)
         self.timing = self._timer.timing
         self._added: list[tuple[Batch, Tensor]] = []
+        self._first_sums = MetricSums() if loaded is None else loaded.sums
         self._sums = MetricSums()
+        self._sums.include(self._first_sums)
+        self._passes_left = objective.passes
         self._engine_steps = engine.global_steps
         self._rates, self._gradient_norm = learning_rates(engine), math.nan
         self._scaler = dynamic_loss_scaler(engine)
@@ -90,6 +93,23 @@ class Update:
         self._gradient_norm = _gradient_norm(self._engine.module, self._ranks)
         return math.isfinite(self._gradient_norm)
 
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Goes around `engine.step`. If the objective has more passes to make, the step and its schedule stay."""
+        engine = self._engine
+        if self._passes_left == 1:
+            yield
+            return
+        scheduler, engine.lr_scheduler = engine.lr_scheduler, None
+        try:
+            yield
+        finally:
+            engine.lr_scheduler = scheduler
+        if engine.was_step_applied():
+            engine.global_steps -= 1
+            self._passes_left -= 1
+            self._queue_again()
+
     def retry_after_overflow(self) -> None:
         """If the fp16 gradients overflowed, queues the micro-batches again, to run at half the loss scale."""
         engine = self._engine
@@ -101,8 +121,12 @@ class Update:
         engine.global_steps -= 1
         engine.skipped_steps -= 1
         self._scaler.cur_scale = self._scale = max(self._scale / 2, self._scaler.min_scale)
+        self._queue_again()
+
+    def _queue_again(self) -> None:
         self.waiting.extend(micro_batch for micro_batch, _ in self._added)
         self.remaining, self._added, self._sums = len(self.waiting), [], MetricSums()
+        self._sums.include(self._first_sums)
 
     def finish(self, forward: Forward, all_gather_object: Callable[[Any], list[Any]], retries_rows: bool) -> None:
         """Completes the metrics. With `retries_rows`, the rows behind a non-finite loss are run again one by one."""
@@ -182,8 +206,8 @@ class Update:
 class PhaseTimer:
     """Measures the seconds spent in each phase of an update."""
 
-    def __init__(self, device: torch.device, data_seconds: float) -> None:
-        self._device, self._data_seconds = device, data_seconds
+    def __init__(self, device: torch.device, earlier_seconds: Mapping[str, float]) -> None:
+        self._device, self._earlier_seconds = device, earlier_seconds
         self._spans: list[tuple[str, Any, Any]] = []
 
     @contextmanager
@@ -196,7 +220,7 @@ class PhaseTimer:
         is_on_gpu = self._device.type == "cuda"
         if is_on_gpu:
             self._now().synchronize()
-        totals = {"data": self._data_seconds, "forward": 0.0, "backward": 0.0, "optimizer": 0.0}
+        totals = {**self._earlier_seconds, "forward": 0.0, "backward": 0.0, "optimizer": 0.0}
         for phase, start, end in self._spans:
             totals[phase] += start.elapsed_time(end) / 1000 if is_on_gpu else end - start
         return totals

@@ -12,8 +12,10 @@ from anytune.agent.checkpoints.reading import holds_checkpoint, step_folders
 from anytune.agent.checkpoints.run_folder import RunFolder, refuse_if_locked
 from anytune.agent.distributed.failures import failing_together
 from anytune.agent.distributed.launch import init_distributed
-from anytune.agent.factory import build_model, check_decoders
+from anytune.agent.factory import build_model, build_preview, check_decoders
 from anytune.agent.hooks.runner import configured_hooks
+from anytune.agent.objectives.choice import teachers_options
+from anytune.agent.objectives.rewards import Rewards
 from anytune.agent.run_plan import plan_run
 from anytune.console import log
 from anytune.errors import AnytuneError
@@ -26,6 +28,7 @@ def make_agent(options: TrainOptions) -> DeepSpeedAgent:
     with failing_together():
         ranks.on_rank_zero(lambda: refuse_if_locked(options.save_path))  # a run that is ending may save once more
         plan = plan_run(options)
+        _check_rewards(options)
         # fit locks the folder too, but only after the model has loaded.
         ranks.on_rank_zero(lambda: RunFolder(options, plan.resumed.place if plan.resumed else None).lock.release())
         return DeepSpeedAgent(build_model(options), plan)
@@ -70,8 +73,16 @@ def _check_ahead(number: int, values: dict[str, Any], earlier: list[dict[str, An
         plan_run(options)
         configured_hooks(options)
         check_decoders(options)
+        _check_rewards(options)
+        if options.objective == "distill" and options.teacher:
+            build_preview(resolve_options(teachers_options(options)))
     except AnytuneError as error:
         raise AnytuneError(f"stages, entry {number}: {error}") from error
+
+
+def _check_rewards(options: TrainOptions) -> None:
+    if options.objective == "grpo":
+        Rewards(options)
 
 
 def _refuse_a_single_runs_folder(root: StoragePath) -> None:

@@ -43,7 +43,7 @@ def code_digest(plugin: Any) -> int:
     return zlib.crc32(Path(file).read_bytes()) if file else 0
 
 
-def load_class(reference: str, option: str) -> Any:
+def load_class(reference: str, option: str, kind: str = "class") -> Any:
     source, _, name = reference.rpartition(":")
     if not source:
         raise AnytuneError(f"{option}: write {reference} as file.py:Class or module:Class")
@@ -52,7 +52,7 @@ def load_class(reference: str, option: str) -> Any:
     except (ImportError, OSError, SyntaxError) as error:
         raise AnytuneError(f"{option}: cannot load {source}: {first_line(error)}") from error
     if not callable(getattr(module, name, None)):
-        raise AnytuneError(f"{option}: {source} has no class {name}{suggestion(name, vars(module))}")
+        raise AnytuneError(f"{option}: {source} has no {kind} {name}{suggestion(name, vars(module))}")
     return getattr(module, name)
 
 

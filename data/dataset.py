@@ -4,7 +4,7 @@ import base64
 import copy
 import hashlib
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anytune.data.index import IndexedRows, IndexMemo, Subset
+from anytune.data.index import Completed, IndexedRows, IndexMemo, Subset
 from anytune.data.memo import cache_folder, repr_digest, source_digest
 from anytune.data.prefetch import worker_count
 from anytune.data.readers.base import FileShard
+from anytune.data.sample import Sample
 from anytune.data.sampler import shuffled, updates
 from anytune.data.scan import CHECK_BUDGET, DataScan, facts_of
 from anytune.data.sources import Entry, check_columns, open_sources
@@ -89,6 +90,10 @@ class Dataset:
             if not entries:
                 examples = [f"as in {problem}" for problem in islice(self.scan.problems.values(), 1)]
                 raise AnytuneError(", ".join([f"every row of {name} is bad", *examples]))
+
+    def complete_with(self, complete: Callable[[Sample], Sample]) -> None:
+        """From now on, each indexed row passes through `complete` as it is read. The data's identity stays."""
+        self.entries = Subset(Completed(self.entries.source, complete), self.entries.positions)
 
     def sample_with(self, modality: Modality, count: int) -> Subset:
         """Returns up to `count` rows that have an input of that modality, at random and the same each time."""

@@ -6,7 +6,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, overload
@@ -161,10 +161,27 @@ def _chunk_has_sizes(chunk: tuple[list[bytes], "array[int]"]) -> bool:
         return False
 
 
+class Completed:
+    """Rows that a function completes as they are read."""
+
+    def __init__(self, source: "Source", complete: Callable[[Sample], Sample]) -> None:
+        self._source, self._complete = source, complete
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, position: int) -> Entry:
+        entry = self._source[position]
+        return self._complete(entry) if isinstance(entry, Sample) else entry
+
+
+Source = IndexedRows | Completed | Sequence[Entry]
+
+
 class Subset(Sequence[Entry]):
     """A selection of entries, each of which is read on access."""
 
-    def __init__(self, source: IndexedRows | Sequence[Entry], positions: Positions | None = None) -> None:
+    def __init__(self, source: Source, positions: Positions | None = None) -> None:
         self.source = source
         self.positions = np.arange(len(source)) if positions is None else positions
 

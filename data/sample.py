@@ -16,6 +16,7 @@ class Media:
 
     modality: Modality
     source: Source
+    text: str | None = None  # what a teacher reads in its place
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -49,12 +50,33 @@ class Message:
         return "".join(part if isinstance(part, str) else f"<{part.modality}>" for part in self.parts)
 
 
+UNANSWERED = Message("assistant", ("...",))
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     origin: str = field(compare=False)  # such as "train.jsonl:12", for error messages
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
     id: str | int | None = field(default=None, compare=False)
+    rejected: tuple[Message, ...] = ()  # a worse continuation than the one that starts at the first answer that trains
+    has_answer: bool = True  # if not, its last message is `UNANSWERED`, so that it is checked like any other row
+    columns: dict[str, Any] | None = None  # the row's other columns, for reward functions
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of messages before the first answer that trains."""
+        return next(n for n, message in enumerate(self.messages) if message.role == "assistant" and message.trains)
+
+    @property
+    def conversations(self) -> list["Sample"]:
+        """Itself, and for a preference pair also its prompt with the rejected answer."""
+        if not self.rejected:
+            return [self]
+        return [self, replace(self, messages=self.messages[: self.prompt_length] + self.rejected, rejected=())]
+
+    def with_answer(self, text: str) -> "Sample":
+        return replace(self, messages=(*self.messages[:-1], Message("assistant", (text,))), has_answer=True)
 
     @property
     def items(self) -> list[Media | Output]:
@@ -70,9 +92,11 @@ class Sample:
 
     @property
     def label(self) -> str | None:
-        """The text of the answer, if the row is one question about one media item."""
+        """The text that stands for the row's one media item, or else the answer, if it is to one question about it."""
         answers = [message for message in self.messages if message.role == "assistant"]
-        if len(self.media) != 1 or answers != [self.messages[-1]] or not answers[0].trains:
+        if len(self.media) == 1 and self.media[0].text:
+            return self.media[0].text.strip()
+        if len(self.media) != 1 or not self.has_answer or answers != [self.messages[-1]] or not answers[0].trains:
             return None
         return "".join(part for part in answers[0].parts if isinstance(part, str)).strip() or None
 

@@ -21,7 +21,7 @@ from anytune.data.prefetch import prefetch_map
 from anytune.data.problems import Kind, Problem
 from anytune.data.readers.base import Record
 from anytune.data.readers.json_files import JsonLines
-from anytune.data.sample import Media
+from anytune.data.sample import Media, Sample
 from anytune.data.sources import Entry, Part
 from anytune.errors import AnytuneError
 
@@ -161,8 +161,16 @@ def facts_of(entry: Entry) -> Facts:
             turn += ", " + json.dumps([message.extras, message.trains], sort_keys=True)
         turns.append(turn + "]")
     text = f"[[{', '.join(turns)}], {json.dumps(entry.tools, sort_keys=True) if entry.tools else 'null'}]{captions}"
+    if entry.rejected or entry.columns or not entry.has_answer or (inputs and any(item.text for item in entry.media)):
+        text += _for_other_objectives(entry)
     media = f"{outputs}[{', '.join(inputs)}]"
     return entry.origin, text.encode(), media.encode(), tuple(kinds), length, tuple(file_ids), on_disk, problem
+
+
+def _for_other_objectives(sample: Sample) -> str:
+    rejected = [[turn.role, turn.text, turn.extras, turn.trains] for turn in sample.rejected]
+    facts = rejected, sample.has_answer, [item.text for item in sample.media], sample.columns
+    return json.dumps(facts, default=lambda value: type(value).__name__)  # another object's text may hold its address
 
 
 def facts_by_record(part: Part, records: Iterable[Record], workers: int) -> Iterator[list[Facts]]:

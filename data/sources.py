@@ -1,9 +1,12 @@
 """Opening the datasets that the options name: their shards, and the `RowReader` of each."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from anytune.console import progress_bar
+from anytune.data.formats.objectives.pairs import is_pair
 from anytune.data.formats.reader import RowReader
 from anytune.data.problems import Kind, Problem
 from anytune.data.readers.base import FileShard, Limits, Record, Shard, SpoolError
@@ -15,6 +18,7 @@ from anytune.options import TrainOptions
 
 Entry = Sample | Problem
 _RECORDS_PER_ESTIMATE = 64
+_ROWS_TRIED = 32
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,21 @@ def entries_of(sets: Sequence[DataSource]) -> Iterator[Entry]:
 def unused_columns(sets: Sequence[DataSource]) -> list[str]:
     """A line for the log that lists them, if there are any."""
     unused = sorted({name for one in sets for name in one.reader.unused})
-    return [f"columns that are not used: {', '.join(unused)[:300]}"] if unused else []
+    if not unused:
+        return []
+    hint = "; --objective dpo reads such rows as preference pairs" if is_pair(unused) else ""
+    return [f"columns that are not used: {', '.join(unused)[:300]}{hint}"]
+
+
+def with_fitting_objective(options: TrainOptions, *objectives: str) -> TrainOptions:
+    """Returns the options with the first objective that can read some of the first rows, or else with the first."""
+    candidates = [options.model_copy(update={"objective": objective}) for objective in objectives]
+    for candidate in candidates:
+        with suppress(AnytuneError):  # reading all rows reports it
+            first_rows = islice(entries_of(open_sources(candidate, "data")), _ROWS_TRIED)
+            if any(isinstance(entry, Sample) for entry in first_rows):
+                return candidate
+    return candidates[0]
 
 
 def check_columns(sets: Sequence[DataSource], optional: Collection[str] = ()) -> None:

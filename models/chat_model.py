@@ -4,13 +4,12 @@ import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError
@@ -18,11 +17,13 @@ from anytune.models.export.lm import add_signal_rows, merge_lora, write_adapter
 from anytune.models.features.fingerprint import values_fingerprint
 from anytune.models.kernels import cross_entropy, varlen_attention
 from anytune.models.kernels.patch import has_kernels
+from anytune.models.lm.draws import Draws
 from anytune.models.lm.end_token import choose_end_label
 from anytune.models.lm.forward import LMInputs, embed, run_lm
 from anytune.models.lm.generation import Generator
 from anytune.models.lm.probe import accepts_embeddings, context_length
 from anytune.models.lm.router_loss import restore_router_config, router_loss_of
+from anytune.models.lm.token_losses import CrossEntropy, TokenLoss
 from anytune.models.loading.device_map import spread
 from anytune.models.loading.pretrained import folder_of, quiet_transformers
 from anytune.models.outputs.branch import OutputBranch
@@ -86,24 +87,29 @@ class ChatModel(TunableModel):
     def stage(self, micro_batch: TokenBatch) -> TokenBatch:
         # An empty batch still passes through every module, to keep the ranks in sync.
         examples = micro_batch.sequences or [Example([self.processor.pad_id] * 2, [IGNORE] * 2)]
+        examples = [one if one.payload is None else replace(one, payload=None) for one in examples]  # not for upload
         placed = self._place(examples)
         upload = Upload((placed, *_labelled_slots(examples, placed.layout)), self.lm.device)
         return replace(micro_batch, upload=upload)
 
-    def forward(self, batch: TokenBatch, output_hidden_states: bool = False) -> LMOutput:
+    def batch_of(self, examples: Sequence[Example], splits_groups: bool = False) -> TokenBatch:
+        """Returns a batch of examples that an objective has made, perhaps in groups."""
+        shares_prompts = bool(self.capabilities.sample_limit or self.capabilities.prefix_limit)
+        empty = self.processor([])
+        return replace(empty, examples=tuple(examples), shares_prompts=shares_prompts, splits_groups=splits_groups)
+
+    def forward(self, batch: TokenBatch, output_hidden_states: bool = False, loss: TokenLoss | None = None) -> LMOutput:
+        """With another `loss` than cross-entropy, the output's `logprobs` are its negation."""
         placed, slots, labels = self._upload(batch)
         inputs = self._lm_inputs(placed)
-        fused_labels = labels if self.fuses_loss else None
+        loss = loss or CrossEntropy()
+        fused_loss = partial(loss.fused, labels=labels) if self.fuses_loss else None
         # It only regularises training. Validation stays comparable between runs with different coefficients.
         router_loss = router_loss_of(self.lm) if self.training else None
         output = run_lm(
-            self.lm, inputs, slots, fused_labels, bool(self.branches), bool(router_loss), self.capabilities.last_mlp
+            self.lm, inputs, slots, fused_loss, bool(self.branches), bool(router_loss), self.capabilities.last_mlp
         )
-        if output.fused_losses:
-            losses, correct = output.fused_losses
-        else:
-            losses = F.cross_entropy(output.logits.float(), labels, reduction="none")
-            correct = (output.logits.argmax(dim=1) == labels).sum()
+        losses, correct = output.fused_losses or loss.of_logits(output.logits, labels)
 
         aux_losses: dict[str, Tensor] = {}
         if router_loss:
@@ -156,23 +162,40 @@ class ChatModel(TunableModel):
         self, samples: Sequence[Sample], sampling: Sampling, synced_ranks: bool, listener: TextListener | None = None
     ) -> list[Reply]:
         prompts, packs = self.read_prompts(samples, sampling, synced_ranks)
+        replies: list[Reply] = []
+        for batch, generated in self.generate_ids(prompts, packs, sampling, synced_ranks, listener):
+            replies += map(self.generator.decode, generated, self.pending_media(batch, generated, synced_ranks))
+        return [replace(reply, prompt_tokens=len(prompt.ids)) for reply, prompt in zip(replies, prompts, strict=True)]
+
+    def generate_ids(
+        self,
+        prompts: list[Example],
+        packs: bool,
+        sampling: Sampling,
+        synced_ranks: bool,
+        listener: TextListener | None = None,
+        draws: Draws | None = None,
+    ) -> Iterator[tuple[list[Example], list[list[int]]]]:
+        """Takes what `read_prompts` returns. Yields batches of the prompts, in order, each with its replies' ids."""
         longest = max(len(prompt.ids) for prompt in prompts)
         # In one batch, a prompt near the end of the context would cut short the replies to all others.
         overflows = torch.tensor(float(longest + sampling.max_new_tokens > context_length(self.lm)))
         if synced_ranks:
             overflows = overflows.to(self.lm.device)
             torch.distributed.all_reduce(overflows)
-        batches = [prompts] if self.capabilities.pads_left and not overflows else [[prompt] for prompt in prompts]
-        replies: list[Reply] = []
-        for batch in batches:
+        size = len(prompts) if self.capabilities.pads_left and not overflows else 1
+        for start in range(0, len(prompts), size):
+            batch, own_draws = prompts[start : start + size], draws and draws.of_rows(slice(start, start + size))
             if packs:
-                generated = self.generator.generate_packed(batch, self.encode_prompts, sampling, listener)
+                yield batch, self.generator.generate_packed(batch, self.encode_prompts, sampling, listener, own_draws)
             else:
                 inputs = self.left_padded([one for one in batch for _ in range(sampling.num_beams)], synced_ranks)
-                generated = self.generator.generate(inputs, sampling, synced_ranks, listener, len(batch))
-            media = self.pending_media(batch, generated, synced_ranks)
-            replies += map(self.generator.decode, generated, media)
-        return [replace(reply, prompt_tokens=len(prompt.ids)) for reply, prompt in zip(replies, prompts, strict=True)]
+                yield batch, self.generator.generate(inputs, sampling, synced_ranks, listener, len(batch), own_draws)
+
+    @cached_property
+    def reserved_ids(self) -> list[int]:
+        """The tokens that a reply must not have, if the model is to train on it."""
+        return []
 
     def read_prompts(
         self, samples: Sequence[Sample], sampling: Sampling, synced_ranks: bool
@@ -216,6 +239,15 @@ class ChatModel(TunableModel):
     ) -> list[list[PendingMedia]]:
         """Returns the media items that each reply asks for."""
         return [[] for _ in prompts]
+
+    def disable_dropout(self) -> None:
+        """Eval mode would do that too, but it also turns off activation checkpointing."""
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            for name, value in list(vars(module).items()):
+                if name.endswith("dropout") and isinstance(value, float):
+                    setattr(module, name, 0.0)
 
     def fold_adapters(self) -> None:
         # In 16 bits, rounding the sum would lose much of what was learnt.

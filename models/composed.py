@@ -63,6 +63,7 @@ class ComposedModel(ChatModel):
 
     def _place(self, examples: Sequence[Example], layout: Layout | None = None) -> Placed:
         layout = layout or packing.cheapest(examples, self.capabilities, self.processor.pad_id, self.lm.dtype)
+        examples = layout.without_borrowed_media(examples)
         slots = {modality: [torch.zeros(0, dtype=torch.long)] for modality in self.projectors}
         for example, example_slots in zip(examples, layout.slots, strict=True):
             for span in example.media:

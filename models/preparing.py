@@ -35,12 +35,13 @@ def prepare_rows(
         if memo and key in memo.reports:
             return memo.reports[key]
         try:
-            example = processor.example(sample)
+            example, *rejected = processor.examples(sample)
         except AnytuneError as error:
             return RowReport(Problem.of(sample.origin, error, Kind.UNFIT))
         inputs = {span.modality for span in example.media}
         outputs = {span.modality for sequence in example.sequences for span in sequence.outputs}
-        report = RowReport(None, example.truncated, example.warnings, model.skipped_components(inputs, outputs))
+        truncated = any(one.truncated for one in (example, *rejected))
+        report = RowReport(None, truncated, example.warnings, model.skipped_components(inputs, outputs))
         if memo and key:
             memo.new[key] = report
         return report

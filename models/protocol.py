@@ -93,11 +93,15 @@ class LMOutput(NamedTuple):
     hidden_states: Tensor | None = None
     """With `output_hidden_states=True`, what the LM head is given for each label, as labels x width."""
 
+    def by_sample(self) -> Sequence[Tensor]:
+        """Returns the log-probabilities of each sample's labels."""
+        return self.logprobs.split(list(self.lengths)) if self.lengths else ()
+
     def sequence_logprobs(self) -> Tensor:
         """Returns the summed log-probability of each sample's labels."""
         if not self.lengths:
             return self.logprobs[:0]  # still part of the graph, so that an empty micro-batch has a backward pass
-        return torch.stack([sample.sum() for sample in self.logprobs.split(list(self.lengths))])
+        return torch.stack([sample.sum() for sample in self.by_sample()])
 
 
 class StepOutput(NamedTuple):

@@ -14,6 +14,7 @@ from anytune.errors import AnytuneError
 from anytune.io.hub import HubRepository
 from anytune.io.paths import PARTIAL, LocalPath, StoragePath, os_errors_as
 from anytune.options import Recipe, TrainOptions
+from anytune.options.objectives import OPTIONS_OF
 
 REPLACEMENT = ".new"  # inside a checkpoint that is being replaced, a complete copy of the new one
 INSIDE = "./"  # the prefix of a source that lies in the checkpoint's folder
@@ -174,6 +175,15 @@ def stored_reading(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str
     reading["columns"] = {role: name for role, name in reading["columns"].items() if name not in mapped}
     reading["ignore_columns"] = [name for name in reading["ignore_columns"] if name not in mapped]
     return reading
+
+
+def stored_objective(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the objective of the checkpoint's run, with its options. Rewards are left out, as they may be code."""
+    run = checkpoint.manifest.run
+    if not run or "objective" not in run.fixed:
+        return {}
+    names = set(OPTIONS_OF.get(run.fixed["objective"], ())) - {"rewards", "reward_weights"}
+    return {"objective": run.fixed["objective"], **{name: run.adjustable.get(name) for name in names}}
 
 
 def _resolve_source(source: str, checkpoint: Checkpoint) -> str:

@@ -16,7 +16,7 @@ def estimate_tokens(entry: Entry, options: TrainOptions) -> int:
     """It uses no tokenizer, file or cache, so it is cheap, and the same on every machine."""
     if not isinstance(entry, Sample):
         return 0
-    texts = [part for message in entry.messages for part in message.parts if isinstance(part, str)]
+    texts = [part for message in entry.messages + entry.rejected for part in message.parts if isinstance(part, str)]
     tokens = sum(len(text.encode(errors="replace")) for text in texts) // _BYTES_PER_TOKEN
     tokens += _TOKENS_PER_MESSAGE * len(entry.messages)
     tokens += sum(options.tokens.get(item.modality, _TOKENS_PER_ITEM) for item in entry.media)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import cache
 from typing import Any
@@ -211,6 +211,32 @@ def write_tensors(engine: Any, ranks: Ranks, tensors: dict[str, Tensor], values:
             prepare_deepspeed().utils.safe_set_local_fp32_param(tensor, shards[ranks.dp_rank])
         elif engine is not None and tensor.requires_grad:
             prepare_deepspeed().utils.safe_set_full_fp32_param(tensor, value)
+
+
+def working_copies(engine: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields a full copy of each tensor as the forward pass uses it. Every rank must take them all."""
+    _release_partitioned(engine)
+    for name, tensor in tensors.items():
+        with _gathered(tensor):
+            copy = tensor.detach().clone()
+        yield name, copy
+
+
+@torch.no_grad()
+def exchange_tensors(engine: Any, tensors: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    """Swaps the tensors' contents with `values`. The master weights stay, so call it again before the next step."""
+    _release_partitioned(engine)
+    for name, tensor in tensors.items():
+        with _gathered(tensor, modifier_rank=0):
+            present = tensor.clone()
+            tensor.copy_(values[name])
+        values[name].copy_(present)
+
+
+def _release_partitioned(engine: Any) -> None:
+    """After a pass with no backward, ZeRO-3 may still be fetching weights, which then cannot be partitioned."""
+    if engine is not None and engine.zero_optimization_partition_weights():
+        engine.empty_partition_cache()
 
 
 def _gathered(tensor: Tensor, modifier_rank: int | None = None) -> AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ import torch
 
 from anytune.agent.evaluation import scores, uncertainty
 from anytune.agent.evaluation.answers import Case, Outcome
+from anytune.agent.normalizers import load_normalizer
 from anytune.console import log, progress_bar
 from anytune.data.dataset import Dataset
 from anytune.data.media.files import measure
@@ -76,7 +77,7 @@ class BaselineEvaluation:
 
     def __init__(self, rows: Rows, replies: Sequence[str], options: Evaluating, warnings: list[str]) -> None:
         self._warnings = warnings
-        self._rows, self._options, self._normalizer = rows, options, scores.load_normalizer(options.normalize)
+        self._rows, self._options, self._normalizer = rows, options, load_normalizer(options.normalize)
         self._outcomes = [Outcome(*pair, "stop", [], []) for pair in zip(rows.answers, replies, strict=True)]
 
     def metrics(self) -> dict[str, Any]:

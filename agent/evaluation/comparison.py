@@ -3,13 +3,15 @@
 import gc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anytune.agent.checkpoints.reading import Checkpoint
 from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.evaluation.answers import Case
 from anytune.agent.evaluation.evaluation import Evaluation
-from anytune.agent.evaluation.losses import loss_evaluator_for
+from anytune.agent.evaluation.losses import LossEvaluator, loss_evaluator_for
+from anytune.agent.evaluation.objectives import SharedWork
 from anytune.agent.factory import build_model
 from anytune.agent.inference.predictor import Predictor, restore
 from anytune.console import log
@@ -38,7 +40,9 @@ class Candidate:
         return data
 
 
-def evaluate_all(candidates: list[Candidate], settings: Evaluating, ranks: Ranks) -> Iterator[tuple[str, Any]]:
+def evaluate_all(
+    candidates: list[Candidate], settings: Evaluating, ranks: Ranks, reference: Candidate | None = None
+) -> Iterator[tuple[str, Any]]:
     """Yields each name with its evaluation. Those of baselines come only on rank 0, which runs them alone."""
     datasets = [candidate.open_data() for candidate in candidates]
     kinds = []
@@ -54,10 +58,17 @@ def evaluate_all(candidates: list[Candidate], settings: Evaluating, ranks: Ranks
     if settings.train_data and "encoder" not in kinds:
         log.warning("train_data has no effect, as no model is an encoder")
 
+    shared = SharedWork()
+    if reference and reference.options.objective != "dpo":
+        log.warning("reference has no effect, as the rows are not read as preference pairs")
+    elif reference:
+        shared.run_reference(_evaluator_of(reference, settings, ranks), reference.options, reference.open_data())
+        gc.collect()
+
     for candidate, data, kind in zip(candidates, datasets, kinds, strict=True):
         try:
             if kind in ("checkpoint", "language model"):
-                yield candidate.name, _evaluate_lm(candidate, data, settings, ranks)
+                yield candidate.name, _evaluate_lm(candidate, data, settings, ranks, shared)
             else:
                 yield from _evaluate_baseline(candidate, data, kind, settings, ranks).items()
         except AnytuneError as error:
@@ -76,19 +87,32 @@ def _kind_of(candidate: Candidate, data: Dataset, settings: Evaluating) -> str:
     answers = {case.answer.text.strip() for case in map(Case.of, data.entries.samples) if case}
     with allowing_remote_code(candidate.options.trust_remote_code):
         kind = kind_of(candidate.name, answers)
+    if kind != "language model" and candidate.options.objective == "distill":
+        raise AnytuneError(f"{candidate.name} cannot answer as a teacher does; give --objective supervised")
     if kind == "encoder":
         _probe_options(candidate, settings)
     return kind
 
 
-def _evaluate_lm(candidate: Candidate, data: Dataset, settings: Evaluating, ranks: Ranks) -> Evaluation:
+def _evaluate_lm(
+    candidate: Candidate, data: Dataset, settings: Evaluating, ranks: Ranks, shared: SharedWork
+) -> Evaluation:
+    options, evaluator = candidate.options, _evaluator_of(candidate, settings, ranks)
+    if options.objective == "distill" and not settings.max_new_tokens:  # the teacher's answers end there
+        settings = settings.model_copy(update={"max_new_tokens": options.max_new_tokens})
+    for_objective = partial(shared.evaluator_for, evaluator, options, data, candidate.checkpoint)
+    return Evaluation(evaluator, data, settings, options.skip_bad_rows, for_objective)
+
+
+def _evaluator_of(candidate: Candidate, settings: Evaluating, ranks: Ranks) -> LossEvaluator:
     if candidate.checkpoint:
-        predictor = restore(candidate.checkpoint, candidate.overrides, ranks)
+        # A reference is the model with other values of its LoRA, and a teacher the model without it.
+        folds = candidate.options.objective not in ("dpo", "distill")
+        predictor = restore(candidate.checkpoint, candidate.overrides, ranks, folds)
     else:
         overrides = {name: value for name, value in candidate.overrides.items() if name != "device_map"}
         predictor = Predictor(build_model({**overrides, "llm": candidate.name, "lora_r": 0}), ranks)
-    evaluator = loss_evaluator_for(predictor, candidate.options, settings.batch_size)
-    return Evaluation(evaluator, data, settings, candidate.options.skip_bad_rows)
+    return loss_evaluator_for(predictor, candidate.options, settings.batch_size)
 
 
 def _evaluate_baseline(

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from anytune.agent.evaluation import scores, uncertainty
 from anytune.agent.evaluation.answers import Case, Outcome, generate_answers, max_new_tokens_for
 from anytune.agent.evaluation.grounding import Grounding, Swap, grounding_warning, media_keys, swap_media
 from anytune.agent.evaluation.losses import DEFAULT_BATCH_SIZE, LossEvaluator, RowLoss
+from anytune.agent.normalizers import UNSPACED, deleted_text, load_normalizer
 from anytune.agent.objectives.base import MetricSums
 from anytune.agent.preflight import checks
 from anytune.data.dataset import Dataset
@@ -38,6 +39,7 @@ class _Group:
     modality: str
     entries: Subset
     sums: MetricSums = field(default_factory=MetricSums)
+    objective_sums: MetricSums = field(default_factory=MetricSums)
     losses: dict[int, RowLoss] = field(default_factory=dict)
     longest: int = 0
     outcomes: dict[int, Outcome] = field(default_factory=dict)
@@ -57,21 +59,32 @@ class _Group:
 class Evaluation:
     """Runs the evaluation when it is constructed. Every rank constructs one, and all get the same metrics."""
 
-    def __init__(self, evaluator: LossEvaluator, data: Dataset, options: Evaluating, skip_bad_rows: bool) -> None:
+    def __init__(
+        self,
+        evaluator: LossEvaluator,
+        data: Dataset,
+        options: Evaluating,
+        skip_bad_rows: bool,
+        for_objective: Callable[[], LossEvaluator | None] = lambda: None,
+    ) -> None:
+        """`for_objective` is called once `data` has no bad rows, and may return an evaluator of further metrics."""
         self._evaluator, self._options = evaluator, options
         self._model, self._ranks = evaluator.predictor.model, evaluator.predictor.ranks
         self._is_custom = not self._model.generates_replies
-        self._normalizer = self._ranks.run_together(lambda: scores.load_normalizer(options.normalize))
+        self._normalizer = self._ranks.run_together(lambda: load_normalizer(options.normalize))
         self._skipped: list[Problem] = []
         bad_rows = BadRows(skip_bad_rows, self._ranks, self._skipped.extend)
         data.exclude(data.scan.problems)
         problems, _ = checks.check_rows(self._model, data.entries, self._ranks, evaluator.workers)
         bad_rows.handle([*data.scan.problems.values(), *problems.values()])
         data.exclude(problems)
+        objective_evaluator = for_objective()
 
         self._groups = [group for name, entries in data.by_set() for group in _group_by_modality(name, entries)]
         for group in self._groups:
             group.sums, group.losses, group.longest = evaluator(group.entries, "loss", bad_rows)
+            if objective_evaluator:
+                group.objective_sums = objective_evaluator(group.entries, "objective", bad_rows).sums
             if options.grounding and not self._is_custom:
                 group.swaps = self._swap_media(group)
         if options.generate and not self._is_custom:
@@ -117,10 +130,17 @@ class Evaluation:
         return result | {"skipped": [str(problem) for problem in self._skipped], "warnings": list(self._warnings())}
 
     def _metrics_of(self, groups: Sequence[_Group]) -> dict[str, float | None]:
-        sums = MetricSums()
+        sums, objective_sums = MetricSums(), MetricSums()
         for group in groups:
             sums.include(group.sums)
+            objective_sums.include(group.objective_sums)
         metrics = {"rows": sum(len(group.losses or group.entries) for group in groups), **sums.metrics(self._ranks)}
+        further = objective_sums.metrics(self._ranks)
+        metrics |= {
+            name: value for name, value in further.items() if name != "accuracy" and not name.startswith("loss")
+        }
+        if objective_sums.loss_counts():
+            metrics["objective_loss"] = further["loss"]
         with_media = bool(self._model.output_modalities)
         metrics |= scores.score(self._scored(groups), self._options.bleu_tokenizer, with_media)
         swaps = [pair for group in groups for pairs in group.swaps.values() for pair in pairs]
@@ -152,10 +172,10 @@ class Evaluation:
             if others:
                 yield f"allowed_answers lacks the answer of {plural(len(others), 'row')}, such as {others[0][:60]!r}"
         text = "".join(outcome.reference for outcome in outcomes)
-        if len(scores.UNSPACED.findall(text)) > len(text) / 3 and options.bleu_tokenizer not in ("zh", "char"):
+        if len(UNSPACED.findall(text)) > len(text) / 3 and options.bleu_tokenizer not in ("zh", "char"):
             yield "the answers have no spaces between words: read cer and not wer, and give --bleu_tokenizer zh or char"
         if options.normalize:
-            deleted = [scores.deleted_text(one.reference) or scores.deleted_text(one.prediction) for one in outcomes]
+            deleted = [deleted_text(one.reference) or deleted_text(one.prediction) for one in outcomes]
             examples = list(filter(None, deleted))
             if examples:
                 yield (

@@ -1,42 +1,25 @@
-"""Text metrics of generated replies against their references, and the normalisation that `--normalize` applies."""
+"""Text metrics of generated replies against their references."""
 
-import json
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 from anytune.agent.evaluation.answers import Case, Outcome
-from anytune.errors import AnytuneError, first_line
-from anytune.options.commands import Normalization
+from anytune.agent.normalizers import UNSPACED, Normalizer, comparable, remove_symbols_keeping_marks
 
-Normalizer = Callable[[str], str]
 TEXT_METRICS = ("exact_match", "wer", "cer", "bleu", "chrf", "rouge_l", "looping", "unfinished")
 WHEN_ASKED, WHEN_NOT_ASKED, RETRIEVED = "media_when_asked", "no_media_when_not_asked", "retrieved"
 REPLY_METRICS = (*TEXT_METRICS, WHEN_ASKED, WHEN_NOT_ASKED, RETRIEVED)
 LOWER_IS_BETTER = ("loss", "wer", "cer", "looping", "unfinished")
-# Thai, Lao, Myanmar, Khmer, kana and Han, which are written without spaces.
-UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-# What Whisper's normaliser deletes as an annotation, such as [noise] or (laughs).
-_BRACKETED = re.compile(r"[<\[][^>\]]+[>\]]|\([^)]+\)")
 _REPEATED = re.compile(r"(.{1,400}?)\1{3,}", re.DOTALL)  # four or more times in a row
 _MIN_LOOP_CHARACTERS = 16
-_END_OF_REASONING = "</think>"
-# transformers has the English normaliser's code, and Whisper's checkpoints have its table of British spellings.
-_SPELLINGS = ("openai/whisper-tiny", "normalizer.json")
 
 
 def as_scored(outcome: Outcome, normalizer: Normalizer | None) -> Outcome:
-    """Returns the texts to compare. The prediction's reasoning counts only if the reference has some too."""
-    reference, prediction = outcome.reference, outcome.prediction
-    if _END_OF_REASONING in prediction and _END_OF_REASONING not in reference:
-        prediction = prediction.rpartition(_END_OF_REASONING)[2].lstrip()
-    if normalizer:
-        reference, prediction = normalizer(reference), normalizer(prediction)
+    reference, prediction = comparable(outcome.reference, outcome.prediction, normalizer)
     return replace(outcome, reference=reference, prediction=prediction)
 
 
@@ -100,56 +83,6 @@ def _longest_loop(text: str) -> int:
     return max((len(loop[0]) for loop in loops if any(map(str.isalnum, loop[1]))), default=0)
 
 
-def load_normalizer(choice: Normalization) -> Normalizer | None:
-    """Returns the normaliser that the `normalize` option names. The English one may download a file."""
-    if not choice:
-        return None
-    if choice != "english":
-        return normalize
-    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer  # slow to import
-    from transformers.utils import cached_file
-
-    try:
-        spellings = json.loads(Path(cached_file(*_SPELLINGS)).read_bytes())
-    except (OSError, ValueError) as error:
-        raise AnytuneError(
-            f"normalize english needs Whisper's table of spellings; run `hf download {' '.join(_SPELLINGS)}` where "
-            f"the hub can be reached, and use the same HF_HOME here ({first_line(error)})"
-        ) from error
-    normalizer = EnglishTextNormalizer(spellings)
-    return lambda text: normalizer(text).strip()
-
-
-def normalize(text: str) -> str:
-    """Applies Whisper's basic normaliser: lowercase, and no punctuation, symbols or bracketed text."""
-    from transformers.models.whisper.english_normalizer import BasicTextNormalizer  # slow to import
-
-    normalizer = BasicTextNormalizer()
-    normalizer.clean = _remove_symbols_keeping_marks
-    # In a script without spaces, those that punctuation or word segmentation leaves would count as character errors.
-    return re.sub(f"(?<={UNSPACED.pattern}) | (?={UNSPACED.pattern})", "", normalizer(text).strip())
-
-
-def deleted_text(text: str) -> str:
-    """Returns what the normalisers delete that may be content: bracketed spans, or a text that has only symbols."""
-    if not normalize(text):
-        return text.strip()
-    return " ".join(_BRACKETED.findall(text))
-
-
-def _remove_symbols_keeping_marks(text: str) -> str:
-    """Whisper turns combining marks into spaces, which erases the vowels of Hindi or Thai and splits their words."""
-    from transformers.models.whisper.english_normalizer import remove_symbols
-
-    cleaned = [" "]
-    for character in unicodedata.normalize("NFKC", text):
-        if unicodedata.category(character).startswith("M") and cleaned[-1] != " ":
-            cleaned.append(character)
-        else:
-            cleaned.append(remove_symbols(character))
-    return "".join(cleaned)
-
-
 def _rouge_tokens(text: str) -> list[str]:
     """Matches rouge-score's tokenizer on ASCII. That one drops all other letters, so most languages would score 0."""
-    return UNSPACED.sub(r" \g<0> ", _remove_symbols_keeping_marks(text.lower())).split()
+    return UNSPACED.sub(r" \g<0> ", remove_symbols_keeping_marks(text.lower())).split()

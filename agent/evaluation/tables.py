@@ -8,7 +8,7 @@ from anytune.console import table
 
 Result = Mapping[str, Any]
 _COLUMNS_PER_TABLE, _MAX_CHARACTERS = 5, 40
-_FORMATS = dict.fromkeys(REPLY_METRICS, "{:.1%}")
+_FORMATS = dict.fromkeys((*REPLY_METRICS, "reward/accuracy", "chosen_is_likelier"), "{:.1%}")
 _FORMATS |= {"rows": "{:,}", "accuracy": "{:.1f}%", "bleu": "{:.1f}", "chrf": "{:.1f}", "rouge_l": "{:.4f}"}
 
 

@@ -26,7 +26,7 @@ class GroundingCheck(Hook):
             return
         for modality in self._evaluator.predictor.model.input_modalities:
             entries = data.sample_with(modality, count)
-            if len(entries) < _MIN_ROWS:
+            if len(entries) < _MIN_ROWS or not all(sample.has_answer for sample in entries.samples):
                 continue
             losses = self._evaluator(entries, f"checking {modality}").rows
             swaps = swap_media(self._evaluator, entries, losses, media_keys(entries, losses)[modality], modality)

@@ -14,6 +14,7 @@ from anytune.agent.dataloader import BadRows
 from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.distributed.random_state import fork_rng
 from anytune.agent.evaluation.losses import LossEvaluator
+from anytune.agent.hooks.ahead import TeacherAnswers, run_reference_ahead
 from anytune.agent.hooks.auto_epochs import AutoEpochs
 from anytune.agent.hooks.base import EVENTS, ClosingHook, Hook, Requests, Run
 from anytune.agent.hooks.checkpointing import Checkpointing
@@ -194,6 +195,13 @@ def assemble_hooks(
     hooks: list[Hook] = [Logging(progress)]
     if options.empty_cache_steps:
         hooks.append(CacheRelease())
+    run_reference_ahead(plan, evaluator)
+    teacher = evaluator.objective.teacher
+    if teacher:
+        hooks.append(TeacherAnswers(plan, evaluator))
+        evaluator.write_answers(plan.val.entries)
+        for data in (plan.data, plan.val):
+            data.complete_with(teacher.answered)
     best = None
     if options.validates:
         hooks.append(Validation(plan, evaluator, bad_rows, progress))
@@ -206,7 +214,7 @@ def assemble_hooks(
         if options.epochs == "auto":
             hooks.append(AutoEpochs(plan, best, checkpointer, ranks))
     if evaluator.predictor.model.generates_replies:
-        hooks.append(GroundingCheck(plan, evaluator))
+        hooks.append(GroundingCheck(plan, evaluator.supervised()))
     if options.wandb_project:
         hooks.append(WeightsAndBiases(plan, ranks, progress))
     if options.save_path:
@@ -215,7 +223,7 @@ def assemble_hooks(
         hooks.append(HubPush(options, ranks, checkpointer.writer, best))
     log_folder = log_folder_of(options)
     if log_folder:
-        hooks.append(Report(log_folder, plan, evaluator, progress, checkpointer.writer))
+        hooks.append(Report(log_folder, plan, evaluator.supervised(), progress, checkpointer.writer))
 
     named: dict[str, Hook] = {}
     seen: Counter[str] = Counter()

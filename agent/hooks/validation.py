@@ -18,12 +18,12 @@ from anytune.agent.evaluation.scores import (
     WHEN_ASKED,
     WHEN_NOT_ASKED,
     as_scored,
-    load_normalizer,
     score,
 )
 from anytune.agent.hooks.base import ClosingHook, Hook, Run
 from anytune.agent.inference.predictor import Predictor
 from anytune.agent.logs.progress import VALIDATION, Progress
+from anytune.agent.normalizers import load_normalizer
 from anytune.agent.run_plan import RunPlan
 from anytune.console import log
 from anytune.data.sampler import shuffled
@@ -74,7 +74,7 @@ class Replies(Hook):
         self._batch_size = plan.settings.micro_batch_size
         self._normalizer = predictor.ranks.run_together(lambda: load_normalizer(plan.options.normalize))
         model = predictor.model
-        cases = list(filter(None, map(Case.of, plan.val.entries.samples)))
+        cases = list(filter(None, (Case.of(one) for one in plan.val.entries.samples if one.has_answer)))
         with_media, text_only = [case for case in cases if case.wanted], [case for case in cases if not case.wanted]
         with_media = _sample(with_media, max(count - len(text_only), (count + 1) // 2), model)
         self._cases = with_media + _sample(text_only, count - len(with_media), model)

@@ -160,7 +160,9 @@ def load_for_inference(
     return model, delta
 
 
-def restore(checkpoint: Checkpoint, overrides: Mapping[str, Any], ranks: Ranks | None = None) -> Predictor:
+def restore(
+    checkpoint: Checkpoint, overrides: Mapping[str, Any], ranks: Ranks | None = None, folds: bool = True
+) -> Predictor:
     """Loads a checkpoint to generate or evaluate, with no engine. Each rank holds the whole model."""
     device_map = overrides.get("device_map") and read_device_map(overrides["device_map"])
     if device_map and ranks and ranks.world_size > 1:
@@ -169,7 +171,8 @@ def restore(checkpoint: Checkpoint, overrides: Mapping[str, Any], ranks: Ranks |
     notes = kernel_notes(model)
     if notes:
         log.info(kernels_line(notes))
-    model.fold_adapters()
+    if folds:
+        model.fold_adapters()
     if device_map:
         model.spread(device_map)
     return Predictor(model, ranks or Ranks(find_device()))

@@ -1,4 +1,4 @@
-"""The files in log_path: metrics.jsonl, TensorBoard's events, bad_rows.jsonl, and each rank's own logs."""
+"""The files in log_path: the metrics, TensorBoard's events, bad rows, generated replies, and each rank's own logs."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ from anytune.io.background import BackgroundWriter
 from anytune.io.paths import LocalPath, StoragePath, os_errors_as
 
 _UPLOAD_SECONDS = 60
-_METRICS, _BAD_ROWS = "metrics.jsonl", "bad_rows.jsonl"
+_METRICS, _BAD_ROWS, _REPLIES = "metrics.jsonl", "bad_rows.jsonl", "replies.jsonl"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -55,6 +55,9 @@ class LogFiles:
             with self._preparing(_BAD_ROWS):
                 if (log_path / _BAD_ROWS).is_file():
                     self._bad_origins = {json.loads(line).get("origin") for line in self._rewind(_BAD_ROWS, steps_done)}
+            with self._preparing(_REPLIES):
+                if (log_path / _REPLIES).is_file():
+                    self._rewind(_REPLIES, steps_done)
             self._event_file, self._event_header = events.file_name(), events.header(steps_done + 1)
             self._append_events(b"")
         if each_rank:
@@ -161,6 +164,10 @@ class LogFiles:
             return
         self._bad_origins.update(problem.origin for _, problem in new)
         self._append(_BAD_ROWS, b"".join(_json_line({"step": step, **problem._asdict()}) for step, problem in new))
+
+    def list_replies(self, step: int, replies: Sequence[dict[str, object]]) -> None:
+        if replies and self._event_file:  # rank 0
+            self._append(_REPLIES, b"".join(_json_line({"step": step, **reply}) for reply in replies))
 
     def count_bad_rows(self) -> None:
         if self._bad_origins:

@@ -5,8 +5,9 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -22,6 +23,15 @@ from anytune.io.paths import StoragePath
 from anytune.options import TrainOptions
 
 VALIDATION = "val/"
+_OBJECTIVES_METRICS = {
+    "reward/chosen": ", chosen reward {:.3f}",  # the margin can rise while both answers grow less likely
+    "reward/margin": ", margin {:.3f}",
+    "reward/accuracy": ", {:.0%} of pairs right",
+    "reward": ", reward {:.3f}",
+    "reward_std": " ± {:.3f}",
+    "reply_tokens": ", {:.1f} tokens a reply",
+    "no_signal": ", {:.0%} of groups without signal",
+}
 
 
 def log_folder_of(options: TrainOptions) -> StoragePath | None:
@@ -51,6 +61,9 @@ def _summary(metrics: dict[str, float]) -> str:
     summary = f"loss {metrics['loss']:.4f}"
     if "accuracy" in metrics:
         summary += f", token accuracy {metrics['accuracy']:.1f}%"
+    for name, text in _OBJECTIVES_METRICS.items():
+        if name in metrics:
+            summary += text.format(metrics[name])
     return summary
 
 
@@ -64,6 +77,8 @@ class Progress:
         """This rank's own measurements of the latest update."""
         self.seconds: dict[str, float] = defaultdict(float)
         """Time spent, by activity."""
+        self.take_examples: Callable[[], Sequence[dict[str, Any]]] = list
+        """Returns the replies that the objective has for the log."""
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -84,6 +99,8 @@ class Progress:
         if settings.is_open_ended:
             every = self._plan.options.val_steps
             steps = f"steps of {settings.batch_size} for as long as validation, every {every} steps, improves"
+        if self._plan.options.objective != "supervised":
+            data += f", by {self._plan.options.objective}"
         log.info(
             f"training on {data}: {steps}, "
             f"lr {settings.lr:g} after {settings.warmup_steps} to warm up; "
@@ -137,8 +154,12 @@ class Progress:
             log.info(f"step {step}/{total} ({step / total:.0%}): {summary}, {remaining} remaining")
         if scores:
             log.info(f"validation: {', '.join(scores)}")
+        examples = self.take_examples()
+        if examples:
+            log.info(f"for example: {examples[-1]['prompt'][-80:]!r} -> {examples[-1]['reply'][:120]!r}")
 
         if self.files:
+            self.files.list_replies(step, examples)
             self.files.write(step, metrics, self.rank_metrics)
         if step == total:
             self.upload()

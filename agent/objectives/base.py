@@ -3,16 +3,29 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
 from anytune.agent.distributed.collectives import Ranks
-from anytune.models.protocol import Batch, Forward, StepOutput
+from anytune.data.sample import Sample
+from anytune.models.protocol import Batch, Forward, StepOutput, TunableModel
+
+if TYPE_CHECKING:
+    from anytune.agent.objectives.reference import Reference
+    from anytune.agent.objectives.teacher import Teacher
 
 Total = tuple[str, str, float, float]
 """The kind, which is "loss" or "metric", the name, the sum and the count."""
+
+
+class Generated(NamedTuple):
+    """A batch that takes the place of a rank's rows."""
+
+    batch: Batch
+    sums: "MetricSums"
+    """What is known without running it. The counts of loss terms here add to those of the batch."""
 
 
 class Objective(ABC):
@@ -20,7 +33,28 @@ class Objective(ABC):
 
     Each term is a sum, which the agent divides by that term's count over the whole update on all ranks. So the
     weights do not depend on how an update is split.
+
+    A batch passes through `process`, `generate`, `run_reference` and `__call__`. Every rank makes the last three calls.
     """
+
+    passes = 1
+    """The optimizer updates that a step makes from its batch."""
+    reference: "Reference | None" = None
+    teacher: "Teacher | None" = None
+    examples: Sequence[dict[str, Any]] = ()
+    """Replies to log."""
+
+    def process(self, model: TunableModel, samples: Sequence[Sample]) -> Batch:
+        """Tokenizes the samples. Data workers call it ahead of time."""
+        return model.processor(samples)
+
+    def generate(self, rows: Mapping[int, Sample], step: int | None) -> Generated | None:
+        """Takes this rank's samples by their position in the update. `step` is None in validation."""
+        return None
+
+    def run_reference(self, model: Forward, micro_batches: Sequence[Batch]) -> None:
+        """Is called between updates and without gradients, with as many micro-batches on every rank."""
+        return
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
         """Returns each term's count in `batch`. It is needed before the forward pass, and names every term."""
@@ -29,6 +63,22 @@ class Objective(ABC):
     @abstractmethod
     def __call__(self, model: Forward, micro_batch: Batch) -> StepOutput:
         """Must call `model` equally often on every rank, even for an empty micro-batch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what a resumed run should not compute again. It must be the same on every rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return
+
+    def restart(self) -> None:
+        """Is called when other weights are loaded before the first update, and so become the run's start."""
+        if self.reference:
+            self.reference.weights = None
+
+    def take_examples(self) -> Sequence[dict[str, Any]]:
+        examples, self.examples = self.examples, ()
+        return examples
 
 
 class MetricSums:
@@ -48,6 +98,19 @@ class MetricSums:
             sums._sums[key] = total.detach().double()
             sums._counts[key] = count
         return sums
+
+    @classmethod
+    def of_values(cls, metrics: Mapping[str, Sequence[float]], losses: Mapping[str, tuple[float, int]]) -> Self:
+        """Returns the sums of numbers that are on the host. `losses` has each term's sum and count."""
+        pairs = {
+            name: (torch.tensor(math.fsum(values), dtype=torch.float64), len(values))
+            for name, values in metrics.items()
+        }
+        terms = {name: torch.tensor(total, dtype=torch.float64) for name, (total, _) in losses.items()}
+        return cls.of(StepOutput(terms, pairs), {name: count for name, (_, count) in losses.items()})
+
+    def loss_counts(self) -> dict[str, float]:
+        return {name: count for (kind, name), count in self._counts.items() if kind == "loss"}
 
     def include(self, other: "MetricSums") -> None:
         for key, total in other._sums.items():

@@ -91,7 +91,10 @@ class Check:
         example = self._splits[0].example
         if self._preview and example:
             heading = f"{example.origin} as the model sees it, with the supervised tokens in ⟦ ⟧:"
-            sections.append(f"{heading}\n{_highlight(self._preview.pieces(example))}")
+            own, *rejected = (_highlight(self._preview.pieces(one)) for one in example.conversations)
+            sections += [f"{heading}\n{own}", *(f"and with its rejected answer:\n{text}" for text in rejected)]
+            if not example.has_answer:
+                sections.append(f"{example.messages[-1].text} stands for the answer that is generated in training")
         if self._is_quick:
             sections.append("not checked, as --quick is given: decoding, the chat template and max_length")
         elif not self._preview:

@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from anytune.agent.agent import DeepSpeedAgent
+from anytune.agent.arguments import resolve_options
 from anytune.agent.census import format_bytes
 from anytune.agent.distributed.failures import failing_together
 from anytune.agent.distributed.launch import DTYPES, Hardware, find_device, find_hardware, init_distributed
@@ -21,6 +22,8 @@ from anytune.agent.engine.config import EngineSettings, configure
 from anytune.agent.engine.json_config import read_ds_config
 from anytune.agent.engine.startup import prepare_deepspeed
 from anytune.agent.factory import build_model, build_without_weights
+from anytune.agent.objectives.choice import check_objective, teachers_options
+from anytune.agent.objectives.reference import Reference
 from anytune.agent.preflight.checks import check_model
 from anytune.agent.run_plan import plan_run
 from anytune.console import log, table
@@ -110,6 +113,7 @@ class Forecast:
         samples = (entry for batch in batches for entry in batch.entries if isinstance(entry, Sample))
         model, self._activations = build_without_weights(options, self._precision, samples, has_gpu)
         check_model(model, options)
+        check_objective(model, options)
 
         entries, quantized = named_tensors(model).values(), self._activations.quantized_weights()
         frozen = [entry for entry in entries if not entry.tensor.requires_grad]
@@ -122,6 +126,19 @@ class Forecast:
             "delta": 4 * self._trainable + sum(e.tensor.nbytes for e in frozen if e.component.source is None),
             "resume_state": 8 * self._trainable if options.save_resume_state else 0,
         }
+        # DPO runs the reference of a whole LM before step 1, and GRPO keeps its copy on the host.
+        reference, self._host_copy = Reference(model), 0
+        if options.has_reference and not (
+            reference.includes_lm and options.objective == "dpo" and not options.streaming
+        ):
+            self._checkpoint["delta"] += reference.nbytes
+            if reference.includes_lm and has_gpu:
+                self._host_copy = reference.nbytes
+            else:
+                self._replicated += reference.nbytes
+        if options.objective == "distill" and options.teacher:
+            teacher, _ = build_without_weights(resolve_options(teachers_options(options)), self._precision, (), has_gpu)
+            self._replicated += sum(parameter.nbytes for parameter in teacher.parameters())
         with suppress(AnytuneError):  # only its memory counts here, and this machine's GPU need not be usable
             prepare_deepspeed()
         largest = max(entry.tensor.nbytes for entry in entries)
@@ -175,7 +192,7 @@ class Forecast:
         preset, ranks, offload = device.preset, device.ranks, 0.0
         if self._hardware.has_gpu:
             local_ranks = min(ranks, self._gpus_per_machine)
-            processes = local_ranks * self._process
+            processes = local_ranks * (self._process + self._host_copy)
         else:
             local_ranks, processes = ranks, ranks * device.bytes
         if preset.endswith("offload"):  # DeepSpeed also keeps the weights and gradients in the run's precision there

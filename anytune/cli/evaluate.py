@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anytune.agent.checkpoints.manifest import tensor_file
-from anytune.agent.checkpoints.reading import Checkpoint, find_checkpoint, stored_reading, stored_recipe
+from anytune.agent.checkpoints.reading import (
+    Checkpoint,
+    find_checkpoint,
+    stored_objective,
+    stored_reading,
+    stored_recipe,
+)
 from anytune.cli.parser import CHECKPOINT_HELP, READING, RELOCATIONS, Parser, pick, read_allowed_answers
 from anytune.cli.process import tune_process
 from anytune.cli.train import with_other_ranks
@@ -26,6 +32,7 @@ if TYPE_CHECKING:
 _RUNNING_FLAGS = ("precision", "kernels", "trust_remote_code", "max_length", "cache_dir", "cache_gb", "cache_features")
 _ROW_FLAGS = ("data", *READING, "allow_urls", "workers", "micro_batch_tokens", "skip_bad_rows", "local_rank")
 DATA_FLAGS = {*_RUNNING_FLAGS, *RELOCATIONS, *_ROW_FLAGS} - {"skip_bad_rows", "local_rank"}
+_NEEDING_ANSWERS = {"rewards": "exact_match"}  # a row for objective grpo then must have one
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 
 
@@ -35,9 +42,11 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
     published = "Or a published model's hub name or folder: an LM, a speech recognizer, a classifier or an encoder."
     parser.add_argument("models", metavar="MODEL", nargs="+", help=f"{CHECKPOINT_HELP} {published}")
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    reference = "For preference pairs, the model that rewards are measured from. (default: each run's own start)"
+    parser.add_argument("--reference", metavar="MODEL", help=reference)
     parser.add_options(Evaluating)
     parser.add_options(Placing)
-    parser.add_options(TrainOptions, only={*DATA_FLAGS, *_ROW_FLAGS})
+    parser.add_options(TrainOptions, only={*DATA_FLAGS, *_ROW_FLAGS, "objective", "teacher"})
     values = read_allowed_answers(parser.values(arguments))
     settings = Evaluating(**pick(values, Evaluating.model_fields))
     if "data" not in values:
@@ -54,12 +63,20 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
         from anytune.agent.evaluation.tables import in_one_line
 
         first = next(filter(None, checkpoints.values()), None)
-        candidates = [candidate(name, one, values, reads_like=one or first) for name, one in checkpoints.items()]
+        objective = _objective_options(list(filter(None, checkpoints.values())), values)
+        candidates = [
+            candidate(name, one, values, one or first, _with_own_loss(objective, one))
+            for name, one in checkpoints.items()
+        ]
+        base = None
+        if "reference" in values:
+            flags = {name: value for name, value in values.items() if name in _ROW_FLAGS or name in _RUNNING_FLAGS}
+            base = candidate(values["reference"], _find_checkpoint(values["reference"]), flags, first, objective)
         moved = sorted(values.keys() & set(RELOCATIONS) - set(_RUNNING_FLAGS))
         if moved and not first:
             parser.error(f"--{moved[0]} says where a checkpoint's base model is, and no model is a checkpoint")
         try:
-            for name, evaluation in evaluate_all(candidates, settings, init_distributed()):
+            for name, evaluation in evaluate_all(candidates, settings, init_distributed(), base):
                 results[name] = evaluation.metrics()
                 if len(candidates) > 1:  # the table may be an hour away
                     log.info(f"{name}: {in_one_line(results[name])}")
@@ -74,7 +91,11 @@ def evaluate(parser: Parser, arguments: Sequence[str]) -> None:
 
 
 def candidate(
-    name: str, checkpoint: Checkpoint | None, flags: dict[str, Any], reads_like: Checkpoint | None
+    name: str,
+    checkpoint: Checkpoint | None,
+    flags: dict[str, Any],
+    reads_like: Checkpoint | None,
+    objective: dict[str, Any],
 ) -> "Candidate":
     """The data is read as it was in the run of `reads_like`, unless the flags say otherwise."""
     from anytune.agent.evaluation.comparison import Candidate
@@ -85,9 +106,44 @@ def candidate(
         recipe = stored_recipe(checkpoint)
         overrides = merge(pick(fixed, ("max_length", "seed")), overrides, pick(flags, RELOCATIONS))
     reading = stored_reading(reads_like, flags) if reads_like else {}
-    options = TrainOptions(**merge(recipe, reading, overrides, pick(flags, _ROW_FLAGS)))
+    options = TrainOptions(**merge(recipe, reading, objective, overrides, pick(flags, _ROW_FLAGS)))
     overrides |= pick(flags, Placing.model_fields)
     return Candidate(name, checkpoint, options, overrides, options.columns.keys() - flags.get("columns", {}).keys())
+
+
+def _objective_options(checkpoints: list[Checkpoint], flags: dict[str, Any]) -> dict[str, Any]:
+    """All models are scored on the same reading of the rows: that of the flags, or else the first that fits them."""
+    from anytune.data.sources import with_fitting_objective
+    from anytune.data.splits.folders import for_evaluation
+
+    trained = [stored_objective(one).get("objective") for one in checkpoints]
+    first = checkpoints[0] if checkpoints else None
+    objective = flags.get("objective")
+    if not objective:
+        choices = ["dpo", "supervised"] if "dpo" in trained else ["supervised", "dpo"]
+        if trained[:1] == ["distill"]:
+            choices.insert(0, "distill")
+        if "grpo" in trained:  # its rows may have their answer in a column
+            choices.append("grpo")
+        options = for_evaluation(candidate("", first, flags, first, _NEEDING_ANSWERS).options)
+        objective = with_fitting_objective(options, *choices).objective
+
+    values: dict[str, Any] = {"objective": objective}
+    if objective == "grpo":
+        return values | _NEEDING_ANSWERS
+    if objective == "distill":
+        log.info("the teacher answers the rows that have no answer; --objective supervised asks for transcripts")
+        if "distill" in trained:
+            distilled = checkpoints[trained.index("distill")]
+            values |= stored_objective(distilled) | pick(stored_reading(distilled, flags), ["pair_prompts"])
+        return values | pick(flags, ("teacher", "max_new_tokens"))
+    return values
+
+
+def _with_own_loss(objective: dict[str, Any], checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """A DPO run's rewards have its own β and loss, so that they are those of its log."""
+    own = stored_objective(checkpoint) if checkpoint else {}
+    return own if own.get("objective") == objective["objective"] == "dpo" else objective
 
 
 def _find_checkpoint(name: str) -> Checkpoint | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anytune.agent.checkpoints.manifest import LAST
-from anytune.agent.checkpoints.reading import find_checkpoint
+from anytune.agent.checkpoints.reading import find_checkpoint, stored_objective
 from anytune.cli.evaluate import DATA_FLAGS, candidate
 from anytune.cli.parser import READING, Parser, pick
 from anytune.console import log
@@ -36,6 +36,7 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
         summary.samples = None
     elif values.keys() - {"run", "output"}:
         from anytune.agent.evaluation.losses import loss_evaluator_for
+        from anytune.agent.evaluation.objectives import SharedWork
         from anytune.agent.evaluation.report.samples import DEFAULT_COUNT, Allowance, ReportRows
         from anytune.agent.inference.predictor import restore
 
@@ -46,7 +47,7 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
         if logs == run:  # a log_path was given, and the checkpoints are elsewhere
             values.setdefault("checkpoint", summary.settings.get("save_path") or run)
         checkpoint = find_checkpoint(values.get("checkpoint", run))
-        model = candidate(str(run), checkpoint, values, reads_like=checkpoint)
+        model = candidate(str(run), checkpoint, values, checkpoint, stored_objective(checkpoint))
         if model.options.is_custom_model:
             raise AnytuneError("the report of a custom model has no samples")
         data = model.open_data()
@@ -57,8 +58,12 @@ def report(parser: Parser, arguments: Sequence[str]) -> None:
         if source == "validation" and summary.settings.get("val_split"):
             data.hold_out(summary.settings["val_split"])
             data = data.held_out()
-        evaluator = loss_evaluator_for(restore(checkpoint, model.overrides), model.options)
+        is_distilled = model.options.objective == "distill"
+        evaluator = loss_evaluator_for(restore(checkpoint, model.overrides, folds=not is_distilled), model.options)
         allowance = Allowance.of(count or DEFAULT_COUNT)
+        if is_distilled:  # the rows that it chooses from get the teacher's answers
+            data.entries = allowance.rows_measured(data.entries)
+            SharedWork().evaluator_for(evaluator, model.options, data, checkpoint)
         rows = ReportRows(evaluator, data.entries, allowance, summary.settings.get("normalize", False))
         summary.samples = rows.to_samples(source, checkpoint.manifest.step, decodes=True)
         if source != "given" and "output" not in values:  # or the next report would lose them

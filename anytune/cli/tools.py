@@ -9,7 +9,7 @@ from typing import Any
 from anytune.agent.arguments import read_stages, resolve_options, unstarted
 from anytune.agent.checkpoints.reading import find_checkpoint, stored_recipe
 from anytune.cli.parser import CHECKPOINT_HELP, CONFIG_HELP, READING, RELOCATIONS, Parser, pick
-from anytune.console import is_first_rank, print_any
+from anytune.console import is_first_rank, log, print_any
 from anytune.errors import AnytuneError, listing, plural
 from anytune.options import Recipe, TrainOptions
 from anytune.options.commands import Planning
@@ -36,7 +36,11 @@ def check(parser: Parser, arguments: Sequence[str]) -> None:
 
     bad = 0
     for number, options in enumerate(runs, 1):
-        result = Check(options, is_quick)
+        if options.objective == "grpo" and not is_quick:
+            from anytune.agent.objectives.rewards import Rewards  # imports torch
+
+            Rewards(options)
+        result = Check(_noticing_pairs(options, "objective" in options.named), is_quick)
         print_any(_headed(result.report(limit), number, len(runs)))
         if not options.skip_bad_rows:
             bad += len(result.problems)
@@ -48,7 +52,7 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     """Print data as canonical JSON Lines. No media file is opened."""
     parser.usage = "%(prog)s DATA [options]"
     parser.add_argument("data", metavar="DATA", nargs="+", help=TrainOptions.model_fields["data"].description)
-    parser.add_options(TrainOptions, only=(*READING, "skip_bad_rows", "stage", "encoders"))
+    parser.add_options(TrainOptions, only=(*READING, "skip_bad_rows", "stage", "encoders", "objective"))
     options = TrainOptions(**parser.values(arguments))
 
     from anytune.data.formats.canonical import to_row
@@ -56,13 +60,13 @@ def convert(parser: Parser, arguments: Sequence[str]) -> None:
     from anytune.data.sources import check_columns, entries_of, open_sources, unused_columns
     from anytune.data.splits.folders import for_training
 
-    sources = open_sources(for_training(options), "data")
+    sources = open_sources(_noticing_pairs(for_training(options), "objective" in options.model_fields_set), "data")
     problems = []
     for entry in entries_of(sources):
         if isinstance(entry, Problem):
             problems.append(entry)
         else:
-            print_any(json.dumps(to_row(entry, options.custom_modalities), ensure_ascii=False))
+            print_any(json.dumps(to_row(entry, options.custom_modalities), ensure_ascii=False, default=str))
     check_columns(sources)
     for line in unused_columns(sources):
         print(line, file=sys.stderr)
@@ -171,6 +175,17 @@ def _check_trained_for_llama_cpp(recipe: dict[str, Any]) -> None:
         found.append("the lack of --train_for llama.cpp, which resizes, normalizes and marks images as llama.cpp does")
     remedy = "Train an image model with --train_for llama.cpp, or use --format transformers, which takes any model."
     raise AnytuneError(f"{listing('llama.cpp cannot run this model; these stand in the way:', found)}\n{remedy}")
+
+
+def _noticing_pairs(options: TrainOptions, names_objective: bool) -> TrainOptions:
+    from anytune.data.sources import with_fitting_objective
+
+    if names_objective:
+        return options
+    options = with_fitting_objective(options, "supervised", "dpo")
+    if options.objective == "dpo":
+        log.info("the rows are read as preference pairs, and training on them needs --objective dpo")
+    return options
 
 
 def _runs_of(values: dict[str, Any]) -> list[TrainOptions]:

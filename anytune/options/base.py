@@ -16,6 +16,7 @@ class Group(StrEnum):
     LORA = "LoRA"
     OUTPUTS = "media outputs"
     DATA = "data"
+    OBJECTIVE = "preferences, rewards and distillation"
     OPTIMIZATION = "batches and optimization"
     MEMORY = "DeepSpeed and memory"
     VALIDATION = "validation and hooks"

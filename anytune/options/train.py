@@ -11,13 +11,16 @@ from anytune.io.hub import refuse_hub_outputs
 from anytune.options import types as t
 from anytune.options.base import Group, Options, option
 from anytune.options.commands import Normalization
+from anytune.options.objectives import ObjectiveOptions
 from anytune.options.recipe import Recipe
 
 MAX_ROW_BYTES = 2**28
 MAX_NESTING = 64
 _DEFAULT_VIEWS = 4
 Precision = Literal["fp32", "bf16", "fp16"]
-Column = Literal["messages", "prompt", "input", "answer", "system", "image", "audio", "video"]
+Column = Literal[
+    "messages", "prompt", "input", "answer", "system", "image", "audio", "video", "chosen", "rejected", "transcript"
+]
 
 
 def _to_path_or_rows(data: Any) -> Any:
@@ -84,7 +87,7 @@ _Suffix = Annotated[str, t.matching(rf"(?!\d){_AFFIX}", "should be part of a pla
 _SignedMetric = Annotated[str, t.matching(r"[+-]\S+", "should be +name to maximise or -name to minimise")]
 
 
-class TrainOptions(Recipe):
+class TrainOptions(ObjectiveOptions, Recipe):
     """The options of `anytune train`. Those left at None come from the DeepSpeed JSON, or else from a default."""
 
     trust_remote_code: bool = option(False, Group.MODEL)
@@ -117,9 +120,9 @@ class TrainOptions(Recipe):
     """The folder that media paths are relative to. By default, the data file's."""
     pair_direction: Literal["to_text", "to_media", "both"] | None = option(None, Group.DATA)
     """Which way to train on a pair of a file and its caption. By default to_media in stage 2, otherwise to_text."""
-    pair_prompts: dict[Literal["to_text", "to_media", "speech"], t.Text] = option({}, Group.DATA, "TEXT")
-    """The prompt for a file and its caption. By default "{media} Describe this." to text, "{caption}" to media, and
-    "{media} Transcribe this." for speech and its transcript."""
+    pair_prompts: dict[Literal["to_text", "to_media", "speech", "distill"], t.Text] = option({}, Group.DATA, "TEXT")
+    """The prompt for a file and its caption. By default "{media} Describe this." to text, "{caption}" to media,
+    "{media} Transcribe this." for speech and its transcript, and "{media}" alone for objective distill."""
     augment: _Views = option(1, Group.DATA, "VIEWS")
     """Train on this many views of each image and recording, or with true on 4: itself, and random variations."""
     max_length: t.Count | None = option(None, Group.DATA, "TOKENS")
@@ -135,7 +138,8 @@ class TrainOptions(Recipe):
     micro_batch_tokens: t.Count | None = option(None, Group.OPTIMIZATION)
     """The maximum number of tokens per forward pass on one rank; 4096 on a GPU and 512 on a CPU by default."""
     lr: t.Positive | None = option(None, Group.MAIN, "LR")
-    """The peak learning rate: 1e-3 in stages 1 and 2, 2e-4 in stage 3, and 2e-5 if lm or an encoder trains."""
+    """The peak learning rate: 1e-3 in stages 1 and 2, 2e-4 in stage 3, and 2e-5 if lm or an encoder trains.
+    With objective dpo or grpo, it is a tenth of that."""
     component_lr: dict[str, t.Positive] = option({}, Group.OPTIMIZATION)
     """Peak learning rates of single components, such as projector.image, or of kinds, such as projector."""
     optimizer: t.Text | None = option(None, Group.OPTIMIZATION, "CLASS")
@@ -238,6 +242,11 @@ class TrainOptions(Recipe):
         refuse_hub_outputs(save_path=self.save_path, log_path=self.log_path)
         if self.val_split and self.val_data:
             raise AnytuneError("give val_data or val_split, and not both")
+
+    @property
+    def default_lr(self) -> float:
+        """Preferences and rewards adjust a model that already answers, which a supervised rate would soon undo."""
+        return super().default_lr / 10 if self.objective in ("dpo", "grpo") else super().default_lr
 
     @property
     def validates(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from anytune.options.objectives import OPTIONS_OF
 from anytune.options.train import TrainOptions
 
 _LORA = tuple(name for name in TrainOptions.model_fields if name.startswith("lora_"))
@@ -21,6 +22,7 @@ _DECODERS: tuple[str, ...] = (
 )
 _DECODERS += ("standardize_heads",)
 _MEDIA = ("media_root", "allow_urls", "pair_direction", "pair_prompts", "cache_features", "cache_gb")
+_PAIR_KEYS = ("to_text", "to_media", "speech")
 _BUILT_IN_MODELS = (
     *_LORA,
     *_DECODERS,
@@ -46,7 +48,7 @@ class RunFacts:
 
 def unused_options(options: TrainOptions, facts: RunFacts) -> list[str]:
     """Returns one warning for each reason. An option is named once, with the first reason that applies."""
-    rules = list(_run_rules(options, facts))
+    rules = [*_objective_rules(options), *_run_rules(options, facts)]
     if facts.is_language_model:
         rules = [*_model_rules(options, facts), *rules]
     elif options.is_custom_model:  # a model that the user built may have read the same args itself
@@ -90,6 +92,24 @@ def _model_rules(options: TrainOptions, facts: RunFacts) -> Iterator[Rule]:
         yield ["max_seconds"], "the model has no audio or video"
 
 
+def _objective_rules(options: TrainOptions) -> Iterator[Rule]:
+    for objective, names in OPTIONS_OF.items():
+        others = set(names) - set(OPTIONS_OF[options.objective])
+        yield others, f"objective is {options.objective}, and not {objective}"
+    if options.objective != "supervised":
+        yield ["lora_dropout"], f"objective {options.objective} turns dropout off"
+    if options.objective == "distill":
+        yield ["pair_direction", *(f"pair_prompts.{key}" for key in _PAIR_KEYS)], "objective is distill"
+    else:
+        yield ["pair_prompts.distill"], f"objective is {options.objective}, and not distill"
+    if options.dpo_loss != "simpo":
+        yield ["simpo_margin"], f"dpo_loss is {options.dpo_loss}"
+    if options.dpo_loss == "ipo":
+        yield ["dpo_label_smoothing"], "dpo_loss is ipo"
+    if options.grpo_iterations == 1:
+        yield ["grpo_clip"], "grpo_iterations is 1, so no ratio moves away from 1"
+
+
 def _run_rules(options: TrainOptions, facts: RunFacts) -> Iterator[Rule]:
     has_log = bool(options.log_path or options.save_path)
     stage_sets_lr = options.lr is None and options.trained_kinds.isdisjoint(["lm", "encoder"])
@@ -125,4 +145,5 @@ def _run_rules(options: TrainOptions, facts: RunFacts) -> Iterator[Rule]:
     if not has_log and options.report_samples:
         yield ["report_samples"], "there is no log_path or save_path for a report"
     if not options.validates and not (has_log and options.report_samples != 0):
-        yield ["val_previews", "normalize"], "there is no val_data, and no report with samples"
+        unused = ["val_previews"] if options.objective == "grpo" else ["val_previews", "normalize"]
+        yield unused, "there is no val_data, and no report with samples"

@@ -17,6 +17,7 @@ _ROW_BY_ROW: dict[str, object] = {"packing": True, "per_device_train_batch_size"
 _TRL_SETTINGS: dict[str, dict[str, dict[str, object]]] = {
     "T": {"TRL, tuned": _ROW_BY_ROW},
     "V": {"TRL": {}},
+    "D": {"TRL": {}},  # it cannot precompute the reference's log-probabilities for images
 }
 # A processor with AVX-512 runs everything a second time without it. torch, oneDNN and MKL read these as they load.
 _HELD_TO_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}

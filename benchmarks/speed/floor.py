@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModel
 from anytune import TrainOptions
 from anytune.agent.factory import build_preview
 from anytune.data.dataset import Dataset
+from anytune.models.processing.batch import IGNORE
 from anytune.models.processing.packing import common_prefix
 
 
@@ -42,13 +43,17 @@ class Work(NamedTuple):
 def work_of(job: dict[str, Any]) -> Work:
     """Frozen layers need two products for a token: forward, and the input's gradient."""
     options = TrainOptions(**job)
-    batch = build_preview(options).processor(list(Dataset(options, "data").entries.samples))
-    rows = len(batch.examples)
+    processor, samples = build_preview(options).processor, list(Dataset(options, "data").entries.samples)
+    batch, rows = processor([one for sample in samples for one in sample.conversations]), len(samples)
     tokens = batch.tokens - common_prefix(batch.examples) * (rows - math.ceil(rows / job["batch_size"]))
+    if options.objective == "dpo":
+        tokens -= sum(example.targets.count(IGNORE) for example in batch.examples[1::2])  # a pair shares its prompt
     model = _skeleton(job["llm"])
     config = model.config.get_text_config()
     head = config.vocab_size * config.hidden_size
     warm = 4 * job["epochs"] * (_weights(model.get_decoder()) * tokens + head * batch.counts["lm"])
+    if options.objective == "dpo":
+        warm += warm // (2 * job["epochs"])  # the reference's one forward pass
     if source := job.get("encoders", {}).get("audio"):
         tower = _skeleton(source).get_encoder()
         positions = tower.config.max_source_positions

@@ -1,4 +1,4 @@
-"""A job under TRL's SFTTrainer. Its second argument is a JSON object of further settings."""
+"""A job under TRL's SFTTrainer or DPOTrainer. Its second argument is a JSON object of further settings."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from clock import Clock, read_job
 from datasets import Dataset, Image, List
 from peft import LoraConfig
 from transformers import AutoProcessor, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
 class Timing(TrainerCallback):
@@ -30,8 +30,12 @@ class Timing(TrainerCallback):
 def train(job: dict[str, Any], rows: list[Any], clock: Clock, changes: dict[str, Any], **parts: Any) -> None:
     """`parts` are the trainer's arguments that give it the model."""
     for row in rows:
-        question, answer = row.pop("messages")
-        row |= {"prompt": [question | {"content": question["content"].removeprefix("<image>")}], "completion": [answer]}
+        question, *answers = row.pop("messages")
+        row["prompt"] = [question | {"content": question["content"].removeprefix("<image>")}]
+        if answers:
+            row["completion"] = answers
+        else:
+            row |= {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
     data, sees = Dataset.from_list(rows), "images" in rows[0]
     if sees:
         data = data.cast_column("images", List(Image()))
@@ -47,8 +51,9 @@ def train(job: dict[str, Any], rows: list[Any], clock: Clock, changes: dict[str,
         "save_strategy": "no",
         "report_to": "none",
     }
-    config = SFTConfig(str(clock.folder / "trl"), **settings | changes)
-    trainer = SFTTrainer(args=config, train_dataset=data, callbacks=[Timing(clock)], **parts)
+    config_class, trainer_class = (DPOConfig, DPOTrainer) if "chosen" in rows[0] else (SFTConfig, SFTTrainer)
+    config = config_class(str(clock.folder / "trl"), **settings | changes)
+    trainer = trainer_class(args=config, train_dataset=data, callbacks=[Timing(clock)], **parts)
     trainer.train()
     trainer.save_model()
     clock.write()

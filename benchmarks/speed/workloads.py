@@ -69,6 +69,16 @@ def vision(folder: Path) -> Job:
     return job | {"data": write_rows(folder, rows)}
 
 
+def preferences(folder: Path) -> Job:
+    """DPO on the images of V, each with a chosen and a rejected caption."""
+    job, rng = vision(folder), np.random.default_rng(1)
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    for row in rows:
+        row |= {"chosen": row["messages"].pop()["content"], "rejected": words(rng, rng.integers(6, 15))}
+    Path(job["data"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return job | {"objective": "dpo"}
+
+
 def audio(folder: Path) -> Job:
     """64 clips of one second."""
     rng, rows = np.random.default_rng(0), []
@@ -80,4 +90,4 @@ def audio(folder: Path) -> Job:
     return job | {"data": write_rows(folder, rows)}
 
 
-WORKLOADS: dict[str, Callable[[Path], Job]] = {"T": text, "V": vision, "A": audio}
+WORKLOADS: dict[str, Callable[[Path], Job]] = {"T": text, "V": vision, "D": preferences, "A": audio}

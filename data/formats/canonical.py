@@ -12,7 +12,7 @@ from anytune.data.formats.markers import Slot, join_markers, split_markers
 from anytune.data.formats.messages import Turn, read_tools, read_turns, with_details
 from anytune.data.media.files import Clip, Local, Source, Url, reading
 from anytune.data.problems import BadRow, Kind
-from anytune.data.sample import Media, Message, Output, Sample
+from anytune.data.sample import UNANSWERED, Media, Message, Output, Sample
 from anytune.errors import AnytuneError, plural
 from anytune.options import MODALITIES, Modality
 
@@ -20,10 +20,19 @@ _KEYS = [(modality, f"{modality}s") for modality in MODALITIES]
 
 
 def to_sample(
-    row: Mapping[str, Any], origin: str, items: ItemReader, max_nesting: int, is_prompt: bool, custom: tuple[str, ...]
+    row: Mapping[str, Any],
+    origin: str,
+    items: ItemReader,
+    max_nesting: int,
+    is_prompt: bool,
+    custom: tuple[str, ...],
+    may_lack_answer: bool = False,
 ) -> Sample:
-    """Opens no file. A data row must have an answer, and a prompt must not end with one."""
+    """Opens no file. A data row must have an answer, unless it `may_lack_answer`. A prompt must not end with one."""
     turns = read_turns(row.get("messages"), max_nesting)
+    has_answer = not may_lack_answer or turns[-1].role == "assistant"
+    if not has_answer:
+        turns.append(Turn(UNANSWERED.role, [UNANSWERED.text]))
     if is_prompt and turns[-1].role == "assistant":
         raise AnytuneError("the conversation ends with an assistant message, so there is nothing to answer")
     if not is_prompt and True not in [turn.trains for turn in turns if turn.role == "assistant"]:
@@ -60,7 +69,7 @@ def to_sample(
                     filled.append(items.input(item, part.modality))
         messages.append(Message(role, tuple(filled), extras, trains))
     identifier = row["id"] if isinstance(row.get("id"), str | int) else None
-    return Sample(origin, tuple(messages), read_tools(row.get("tools"), max_nesting), identifier)
+    return Sample(origin, tuple(messages), read_tools(row.get("tools"), max_nesting), identifier, has_answer=has_answer)
 
 
 def _split_custom_markers(turn: Turn, custom: tuple[Modality, ...]) -> Turn:
@@ -90,16 +99,16 @@ def _listed(value: Any, modality: Modality, in_answer: list[bool], is_prompt: bo
 
 def to_row(sample: Sample, custom_modalities: tuple[Modality, ...] = ()) -> dict[str, Any]:
     """Paths become absolute, and media that has no path becomes a data URI."""
-    messages: list[dict[str, Any]] = []
-    for message in sample.messages:
-        content = join_markers(message.parts, MODALITIES + custom_modalities)
-        messages.append({"role": message.role, "content": content, **(message.extras or {})})
-        if not message.trains:
-            messages[-1]["loss"] = False
-    row: dict[str, Any] = {"id": sample.id, "messages": messages}
+    messages = [_to_turn(message, custom_modalities) for message in sample.messages]
+    row: dict[str, Any] = {"id": sample.id, "messages": messages if sample.has_answer else messages[:-1]}
+    if sample.rejected:
+        row |= {"messages": messages[: sample.prompt_length], "chosen": messages[sample.prompt_length :]}
+        row["rejected"] = [_to_turn(message, custom_modalities) for message in sample.rejected]
     for item in sample.items:
         if isinstance(item, Media):
             value = _serialize(item.source, item.modality)
+            if item.text:
+                value = with_details(value, {"text": item.text})
         else:
             files = {"path": item.file, "embedding": item.embedding}
             value = {key: _serialize(file, item.modality) for key, file in files.items() if file is not None}
@@ -108,7 +117,16 @@ def to_row(sample: Sample, custom_modalities: tuple[Modality, ...] = ()) -> dict
             if item.caption:
                 value["caption"] = item.caption
         row.setdefault(f"{item.modality}s", []).append(value)
-    return {key: value for key, value in (row | {"tools": sample.tools}).items() if value is not None}
+    row = {key: value for key, value in (row | {"tools": sample.tools}).items() if value is not None}
+    return row | {name: value for name, value in (sample.columns or {}).items() if name not in row}
+
+
+def _to_turn(message: Message, custom_modalities: tuple[Modality, ...]) -> dict[str, Any]:
+    content = join_markers(message.parts, MODALITIES + custom_modalities)
+    turn = {"role": message.role, "content": content, **(message.extras or {})}
+    if not message.trains:
+        turn["loss"] = False
+    return turn
 
 
 def _serialize(source: Source, modality: Modality) -> Any:

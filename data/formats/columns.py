@@ -18,15 +18,21 @@ CAPTIONS = ("caption", "captions", *TRANSCRIPTS, "description", "label")
 PROMPTS = ("prompt", "instruction", "query", "question")
 INPUTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
+CHOSEN = ("chosen", "chosen_messages", "chosen_response", "preferred_output")
+REJECTED = ("rejected", "rejected_messages", "rejected_response", "non_preferred_output")
 _MODALITY_OF = {name: modality for modality, spec in MODALITY_TABLE.items() for name in spec.columns}
 _MEDIA_ORDER, MEDIA_NAMES = list(_MODALITY_OF), frozenset(_MODALITY_OF)
 KNOWN = frozenset((*CONVERSATIONS, *ANSWERS, *CAPTIONS, *PROMPTS, *INPUTS, *SYSTEMS, *MEDIA_NAMES, "file_name", "path"))
+KNOWN |= {*CHOSEN, *REJECTED}
 # The columns that are ignored once the user maps another column to this role.
 SYNONYMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("messages", "answer"), CONVERSATIONS + ANSWERS + CAPTIONS),
     **{"prompt": PROMPTS, "input": INPUTS, "system": SYSTEMS},
+    **{"chosen": CHOSEN, "rejected": REJECTED, "transcript": CAPTIONS},
     **{modality: spec.columns for modality, spec in MODALITY_TABLE.items()},
 }
+# With the other objectives, a conversation, an answer and a transcript may all be in one row.
+SEPARATE_SYNONYMS = SYNONYMS | {"messages": CONVERSATIONS, "answer": ANSWERS}
 
 
 def choose(fields: Fields, names: Iterable[str], role: str) -> str | None:
@@ -44,6 +50,10 @@ def ambiguity(names: list[str], role: str) -> AnytuneError:
     return AnytuneError(
         f"the {role} could be {' or '.join(map(repr, names))}; choose, as in --columns.{role} {names[0]}"
     )
+
+
+def is_filled(fields: Fields, names: Iterable[str]) -> bool:
+    return any(not is_blank(fields.get(name)) for name in names)
 
 
 def take(fields: Fields, names: Iterable[str], role: str) -> Any:

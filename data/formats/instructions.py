@@ -10,6 +10,7 @@ from anytune.data.formats.columns import ANSWERS, CAPTIONS, PROMPTS, Fields, amb
 from anytune.data.formats.conversations import has_media, role_of, text_of, with_content, with_inline_media
 from anytune.data.formats.items import is_bytes, modality_of_item, read_caption
 from anytune.data.formats.markers import Slot, split_markers
+from anytune.data.formats.messages import with_details
 from anytune.data.formats.values import TextFile, as_items, as_text, is_blank, parse_if_json
 from anytune.data.media.modalities import modality_of
 from anytune.data.problems import BadRow, Kind
@@ -17,6 +18,8 @@ from anytune.errors import AnytuneError, closest
 from anytune.options import MODALITIES, Modality, TrainOptions
 
 MediaItems = dict[Modality, list[Any]]
+NO_ANSWER = object()
+"""The answer of a question that is allowed to have none."""
 _PROMPT_OF_ANSWER = {"output": "instruction", "response": "query", "completion": "prompt"}
 _NOT_TEXT = ("index", "idx", "split", "width", "height", "duration", "url", "embedding", "unnamed:_0")
 _TASKS = ("task", "taskname", "task_name", "target_lang", "target_language", "tgt_lang")
@@ -31,15 +34,23 @@ class Pairing(NamedTuple):
     to_text: str = "{media} Describe this."
     to_media: str = "{caption}"
     speech: str = "{media} Transcribe this."  # in place of to_text, for audio and its transcript
+    distill: str = "{media}"
 
     @classmethod
     def of(cls, options: TrainOptions) -> "Pairing":
         prompts = {str(name): prompt for name, prompt in options.pair_prompts.items()}
-        for name, slot in (("to_text", "{media}"), ("speech", "{media}"), ("to_media", "{caption}")):
+        for name, slot in (
+            ("to_text", "{media}"),
+            ("speech", "{media}"),
+            ("distill", "{media}"),
+            ("to_media", "{caption}"),
+        ):
             if name in prompts and prompts[name].count(slot) != 1:
                 raise AnytuneError(f"pair_prompts.{name} should hold {slot} once (got {prompts[name]!r})")
         if "to_text" in prompts:
             prompts.setdefault("speech", prompts["to_text"])
+        if options.objective == "distill":
+            return cls("distill", **prompts)
         return cls(options.pair_direction or ("to_media" if options.stage == 2 else "to_text"), **prompts)
 
     def exchanges(self, media: Sequence[Slot], caption: str, embedding: Any) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -52,6 +63,14 @@ class Pairing(NamedTuple):
             targets = {"caption": caption, "embedding": embedding}
             outputs = [Slot(slot.modality, {"path": slot.item, **targets}) for slot in media]
             yield [request], outputs
+
+    def for_teacher(self, media: Sequence[Slot], caption: str) -> dict[str, Any]:
+        """Returns a question whose item has the caption for its text."""
+        if len(media) > 1:
+            raise AnytuneError('it has one text for several files; give each its own, as {"path": ..., "text": ...}')
+        before, after = self.distill.replace("{modality}", media[0].modality).split("{media}")
+        item = with_details(media[0].item, {"text": caption})
+        return {"role": "user", "content": [before, Slot(media[0].modality, item), after]}
 
 
 def convert_instruction(fields: Fields, pairing: Pairing, max_nesting: int, mapped: str | None) -> list[dict[str, Any]]:
@@ -102,6 +121,11 @@ def convert_instruction(fields: Fields, pairing: Pairing, max_nesting: int, mapp
     if "reasoning_content" in fields and not _is_turns(answer) and "</think>" not in str(answer):
         turns[-1]["reasoning_content"] = fields.pop("reasoning_content")
     return [{"messages": _with_markers(turns, media), **{f"{m}s": items for m, items in media.items()}}]
+
+
+def has_media_column(fields: Fields) -> bool:
+    filled = {name: value for name, value in fields.items() if not is_blank(value)}
+    return not columns.MEDIA_NAMES.isdisjoint(filled) or bool(_infer_media(filled, is_strict=True))
 
 
 def _holds_speech(column: str) -> bool:
@@ -184,6 +208,8 @@ def _pairs(
             f"--columns.prompt or one of --columns.{', .'.join(MODALITIES)}"
         )
     embedding = fields.pop("embedding", None)
+    if pairing.direction == "distill":
+        return [[pairing.for_teacher(slots, read_caption(caption))] for caption in as_items(captions) or [None]]
     if is_transcript and isinstance(captions, str) and not captions.strip() and pairing.direction != "to_media":
         question, _ = next(pairing.exchanges(slots, "", embedding))
         return [[{"role": "user", "content": question}, {"role": "assistant", "content": ""}]]
@@ -206,6 +232,8 @@ def _question(prompt: Any, more: Any) -> list[Any]:
 
 
 def _answer(answer: Any) -> list[Any]:
+    if answer is NO_ANSWER:
+        return []
     if _is_turns(answer):
         return list(answer)
     if isinstance(answer, list | tuple):

@@ -23,9 +23,10 @@ from anytune.options import Modality
 _FILE_KEYS = ("bytes", "array", "path", "url")
 _OUTPUT_KEYS = ("path", "caption", "embedding")
 _PART_KEYS = ("channel", "channel_selector", "crop", "bbox")
+_TEXT_KEYS = ("text", "transcript", "transcription")
 _UNREAD_KEYS = {
     **dict.fromkeys(_PART_KEYS, "selects a part of it, which is not done; cut the file"),
-    **dict.fromkeys(("text", "transcript", "transcription"), "would be lost; put it in a message or a column"),
+    **dict.fromkeys(_TEXT_KEYS, "would be lost; put it in a message or a column"),
 }
 _DETAIL_KEYS = frozenset((*_UNREAD_KEYS, "caption", "embedding", "sampling_rate", "sample_rate"))
 _KALDI_ARCHIVE = re.compile(r"\S+\.ark:\d+")
@@ -41,20 +42,27 @@ class ItemReader(NamedTuple):
     root: Path = Path()
     max_download: int = 0
     ignored: frozenset[str] = frozenset()
+    reads_texts: bool = False  # that stand for the items
 
     def input(self, item: Any, modality: Modality) -> Media:
-        frames, details = item, {}
+        frames, details, text = item, {}, None
         if type(item) is not str and isinstance(item, Mapping):
             details = self._details(item, modality)
             frames = item.get("path", item.get("array"))
+            if self.reads_texts:
+                texts = [
+                    as_text(details.pop(key, None), f"the {key} of its {modality}") for key in (*_TEXT_KEYS, "caption")
+                ]
+                text = next(filter(None, texts), None)
             for key, cause in _UNREAD_KEYS.items():
                 if not is_blank(details.get(key)):
                     raise AnytuneError(f"the key {key!r} of its {modality} {cause}, or give --ignore_columns {key}")
         if modality == "video" and (isinstance(frames, list | tuple) or is_array(frames)):
             if not len(frames) or (is_array(frames) and frames.ndim != 4 and frames.dtype != object):
                 raise AnytuneError("a video's frames should be a list of images, or an array with 4 dimensions")
-            return Media(modality, clipped(tuple(self.file(frame, "image") for frame in frames), details, modality))
-        return Media(modality, self.file(item, modality))
+            files = tuple(self.file(frame, "image") for frame in frames)
+            return Media(modality, clipped(files, details, modality), text)
+        return Media(modality, self.file(item, modality), text)
 
     def _details(self, item: Mapping[str, Any], modality: Modality) -> dict[str, Any]:
         given = {plain_name(key): value for key, value in item.items() if value is not None and is_detail(key)}

@@ -1,16 +1,29 @@
 """Detecting a row's format from its columns, and converting the row to samples."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from anytune.data.formats import nextgpt
 from anytune.data.formats.canonical import to_sample
-from anytune.data.formats.columns import ANSWERS, CONVERSATIONS, PROMPTS, SYNONYMS, Fields, choose, take
+from anytune.data.formats.columns import (
+    ANSWERS,
+    CAPTIONS,
+    CHOSEN,
+    CONVERSATIONS,
+    PROMPTS,
+    SEPARATE_SYNONYMS,
+    SYNONYMS,
+    Fields,
+    choose,
+    take,
+)
 from anytune.data.formats.conversations import convert_conversation, join_typed_turns
 from anytune.data.formats.instructions import Pairing, convert_instruction
 from anytune.data.formats.items import ItemReader
+from anytune.data.formats.objectives.pairs import Convert, answer_with_chosen, is_pair, read_pair, unpack_openai
+from anytune.data.formats.objectives.prompts import SOLUTIONS, read_for_rewards, read_for_teacher
 from anytune.data.formats.ranges import RANGE_KEYS, SELECTING_KEYS, check_range_is_read, timed_files, with_row_range
 from anytune.data.formats.unused import check_no_path_as_text, check_spelling, check_unused
 from anytune.data.formats.values import as_items, is_blank, parse_if_json, plain_name
@@ -19,6 +32,7 @@ from anytune.data.problems import BadRow, Kind
 from anytune.data.sample import Sample
 from anytune.errors import AnytuneError
 from anytune.options import MAX_NESTING, MAX_ROW_BYTES, DataSet, Modality, TrainOptions
+from anytune.options.objectives import ANSWER_REWARDS
 
 _MAX_LAYOUTS = 1024
 
@@ -35,6 +49,9 @@ class RowReader:
     max_row_bytes: int = MAX_ROW_BYTES
     max_nesting: int = MAX_NESTING
     custom_modalities: tuple[Modality, ...] = ()
+    objective: str = "supervised"
+    needs_answers: bool = False  # for the rewards of objective grpo
+    keeps_columns: bool = False  # for its reward functions
     mapped: set[str] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)
     _layouts: dict[tuple[Any, ...], list[str | None]] = field(default_factory=dict)
@@ -49,13 +66,16 @@ class RowReader:
             columns |= data.columns
         ignored = frozenset(map(plain_name, options.ignore_columns))
         limits = options.allow_urls, options.max_row_bytes, options.max_nesting
-        return cls(Pairing.of(options), columns, ignored, root, *limits, options.custom_modalities)
+        keeps_columns = options.objective == "grpo" and not options.has_only_built_in_rewards
+        objective = options.objective, not set(options.rewards).isdisjoint(ANSWER_REWARDS), keeps_columns
+        return cls(Pairing.of(options), columns, ignored, root, *limits, options.custom_modalities, *objective)
 
     @property
     def settings(self) -> tuple[Any, ...]:
         """All that decides what it makes of a row."""
         columns = sorted(self.columns.items()), sorted(self.ignored), self.custom_modalities
-        return self.pairing, *columns, self.media_root, self.allow_urls, self.max_row_bytes, self.max_nesting
+        limits = self.allow_urls, self.max_row_bytes, self.max_nesting
+        return self.pairing, *columns, self.media_root, *limits, self.objective, self.needs_answers, self.keeps_columns
 
     def samples(self, row: Any, origin: str, folder: Path = Path(), is_prompt: bool = False) -> list[Sample]:
         """Media paths are relative to `folder`. A caption pair gives a sample for each caption and direction."""
@@ -67,10 +87,22 @@ class RowReader:
             if _is_whole_frame(row):
                 remedy = 'save it with to_json(orient="records")'
                 raise AnytuneError(f"{origin}: it holds the columns of a data frame, and not rows; {remedy}") from error
+            if self.objective == "supervised" and not is_prompt and self._is_pair(row, folder):
+                remedy = "give --objective dpo, or learn its chosen answer alone with --ignore_columns rejected"
+                raise AnytuneError(f"{origin}: it is a preference pair; {remedy}") from error
             raise AnytuneError(f"{origin}: {error}") from error
+
+    def _is_pair(self, row: Any, folder: Path) -> bool:
+        try:
+            replace(self, objective="dpo", mapped=set(), unused=set(), _layouts={})._samples(row, "", folder, False)
+        except (AnytuneError, RecursionError):
+            return False
+        return True
 
     def _samples(self, row: Any, origin: str, folder: Path, is_prompt: bool) -> list[Sample]:
         fields, root = self._fields(row), self.media_root or folder
+        if "preferred_output" in fields:
+            unpack_openai(fields)
         identifier = fields.pop("id", fields.pop("key", None))
         common = {"id": identifier, "tools": fields.pop("tools", fields.pop("functions", None))}
         if self.custom_modalities:
@@ -79,12 +111,14 @@ class RowReader:
         if not SELECTING_KEYS.isdisjoint(fields):
             times = {name: fields.pop(name) for name in list(fields) if name in RANGE_KEYS}
 
-        items = ItemReader(root, self.max_row_bytes * self.allow_urls, self.ignored)
+        items = ItemReader(root, self.max_row_bytes * self.allow_urls, self.ignored, self.objective == "distill")
+        settings = self.max_nesting, is_prompt, self.custom_modalities, self.objective in ("grpo", "distill")
+
+        def convert(own_fields: Fields) -> list[Sample]:
+            return [to_sample(common | one, origin, items, *settings) for one in self._canonical(own_fields)]
+
         try:
-            samples = [
-                to_sample(common | one, origin, items, self.max_nesting, is_prompt, self.custom_modalities)
-                for one in self._canonical(fields)
-            ]
+            samples = self._for_objective(fields, convert)
         except BadRow as error:
             if error.kind == Kind.MARKERS:  # a misspelt media column is the likelier cause
                 check_spelling(fields, row)
@@ -98,10 +132,30 @@ class RowReader:
         if fields:
             check_spelling(fields, row)
             check_unused(fields, samples[0], root, self.columns)
-            if len(self.unused) < _MAX_LAYOUTS:
+            if len(self.unused) < _MAX_LAYOUTS and not self.keeps_columns:
                 self.unused.update(name for name, value in fields.items() if not is_blank(value))
         if not is_prompt:
             check_no_path_as_text(samples[0], root)
+        if self.keeps_columns:
+            answers = {*ANSWERS, *CAPTIONS, *SOLUTIONS, plain_name(self.columns.get("answer", ""))} - {"answer"}
+            kept = {*fields, *self.ignored, *answers}
+            others = {str(key): row[key] for key in row if plain_name(key) in kept}
+            samples = [replace(sample, columns=others or None) for sample in samples]
+        return samples
+
+    def _for_objective(self, fields: Fields, convert: Convert) -> list[Sample]:
+        if self.objective == "supervised":
+            if self.ignored and is_pair(self.ignored) and not fields.keys().isdisjoint(CHOSEN):
+                answer_with_chosen(fields, self.max_nesting)
+            return convert(fields)
+        if self.objective == "dpo":
+            samples = [read_pair(fields, convert, self.max_nesting)]
+        elif self.objective == "grpo":
+            samples = read_for_rewards(fields, convert, self.max_nesting, self.needs_answers)
+        else:
+            samples = read_for_teacher(fields, convert, self.max_nesting)
+        if any(sample.outputs for sample in samples):
+            raise AnytuneError(f"it answers with media, and objective {self.objective} trains only answers in text")
         return samples
 
     def _fields(self, row: Any) -> Fields:
@@ -123,7 +177,8 @@ class RowReader:
                 raise AnytuneError(f"the key {name!r:.80} is given twice")
         roles = {plain_name(column): role for role, column in self.columns.items() if plain_name(column) in names}
         self.mapped.update(roles.values())
-        hidden = self.ignored.union(*(SYNONYMS[role] for role in roles.values()))
+        synonyms = SYNONYMS if self.objective == "supervised" else SEPARATE_SYNONYMS
+        hidden = self.ignored.union(*(synonyms[role] for role in roles.values()))
         renamed = dict.fromkeys(hidden) | roles
         return [renamed.get(name, name) for name in names]
 

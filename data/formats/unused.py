@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from anytune.data.formats.columns import ANSWERS, Fields
+from anytune.data.formats.columns import ANSWERS, CHOSEN, Fields
 from anytune.data.formats.items import is_bytes, modality_of_item
 from anytune.data.formats.ranges import SELECTING_KEYS, timed_files
 from anytune.data.formats.values import as_items, is_blank, plain_name
@@ -72,14 +72,14 @@ def check_unused(unused: Fields, sample: Sample, root: Path, mapped: Collection[
 
 
 def _lost_meaning(name: str, value: Any, unused: Fields, sample: Sample) -> str | None:
-    if _is_bad_verdict(name, value):
+    if sample.has_answer and _is_bad_verdict(name, value):
         return f"is {str(value).lower()}, so the answer should not be learnt"
     if name in SELECTING_KEYS and sample.items:
         return "selects a time range, but the row has no audio or video file"
     is_channel_number = name == "channel" and str(value).isdigit() and len(str(value)) < 3
     if name == "channel_selector" or (is_channel_number and "audio" in dict(timed_files(sample))):
         return "selects a channel, but all channels are mixed"
-    if (name == "chosen" or name in ANSWERS) and sample.messages[-1].role != "assistant":
+    if name in CHOSEN + ANSWERS and sample.messages[-1].role != "assistant":
         return "holds an answer that is not among the messages, and would be lost"
     if name == "reasoning_content" and not any(map(_has_reasoning, sample.messages)):
         return "belongs in the answer's message, and would be lost"

@@ -7,20 +7,13 @@ Only stage 2 trains, so the names stay as they are. The picture is retrieved fro
 """
 
 import csv
-import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from commands import anytune, parse_arguments
+from commands import anytune, parse_arguments, write_lines
 from photos import RUN as PHOTOS
 
 RUN, DATA, LIBRARY = "runs/catalogue", Path("runs/catalogue_data"), Path("runs/catalogue_library.jsonl")
-
-
-def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def photo_row(photo: Path) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class NativeModel(ChatModel):
                 layout = packing.cheapest(examples, self.capabilities, pad_id, self.lm.dtype)
             else:
                 layout = padded_with_hints(examples, pad_id, token_inputs)
+        examples = layout.without_borrowed_media(examples)
         present = [modality for modality in self.encode if spans_of(examples, modality)]
         slots = {modality: placeholder_slots(layout, self._towers.token_ids[modality]) for modality in present}
         return Placed(examples, layout, slots)
@@ -73,6 +74,14 @@ class NativeModel(ChatModel):
         for modality, slots in placed.media_slots.items():
             splices.append(Splice(slots, torch.cat(self._features(modality, placed.examples, self.encode[modality]))))
         return LMInputs(placed.layout, splices)
+
+    @cached_property
+    def reserved_ids(self) -> list[int]:
+        """The model finds the places of its media by such tokens, and fails if a reply has more of them."""
+        added = self.processor.chat.tokenizer.added_tokens_decoder
+        ids = {id_ for id_, token in added.items() if token.special} | set(self._towers.token_ids.values())
+        rows = self.lm.get_input_embeddings().num_embeddings
+        return sorted(id_ for id_ in ids - {*self.generator.stop_ids} if id_ is not None and id_ < rows)
 
     @cached_property
     def _accepts_embeddings(self) -> bool:

@@ -12,7 +12,7 @@ from anytune.errors import AnytuneError
 from anytune.models.features.media_keys import key_of
 from anytune.models.hf.items import ItemReader, NativeSpan, subprocessor
 from anytune.models.processing.batch import IGNORE, Example, MediaSpan
-from anytune.models.processing.processor import Expansion, Processor, named_errors
+from anytune.models.processing.processor import Expansion, Loaded, Processor, named_errors
 from anytune.models.processing.rendering import render_prompt
 from anytune.models.processing.sentinels import MEDIA, TYPED, Rendering
 from anytune.models.processing.template import ChatFormat, Turn
@@ -96,22 +96,24 @@ class NativeProcessor(Processor):
     readers: dict[Modality, ItemReader]
     unusable: Mapping[Modality, str] = field(default_factory=dict)  # why a modality that the model knows is refused
 
-    def example(self, sample: Sample) -> Example:
+    def example(self, sample: Sample, loaded: Loaded | None = None) -> Example:
         self._check_modalities(sample)
-        return super().example(sample)
+        return super().example(sample, loaded)
 
     def prompt(self, sample: Sample, use_cache: bool = False) -> Example:
         """The model's own `generate` runs its towers, and cannot take the features that `use_cache` gives."""
         self._check_modalities(sample)
         with named_errors(sample):
-            ids, _, media, _ = self.expand(sample, render_prompt(self.chat, sample), use_cache)
+            ids, _, media, _ = self.expand(sample, render_prompt(self.chat, sample), {}, use_cache)
         return Example(ids, [IGNORE] * len(ids), tuple(media))
 
-    def expand(self, sample: Sample, rendering: Rendering, use_cache: bool = True) -> Expansion:
+    def expand(self, sample: Sample, rendering: Rendering, loaded: Loaded, use_cache: bool = True) -> Expansion:
+        for item in sample.media:
+            if item not in loaded:
+                loaded[item] = self._span(item, use_cache)
         by_placeholder = {}
         for modality, reader in self.readers.items():
-            items = [item for item in sample.media if item.modality == modality]
-            by_placeholder[reader.placeholder] = [self._span(item, use_cache) for item in items]
+            by_placeholder[reader.placeholder] = [loaded[item] for item in sample.media if item.modality == modality]
         pattern = "|".join(map(re.escape, by_placeholder)) or "(?!)"
         matches = [match for match in re.finditer(pattern, rendering.text) if match.start() not in rendering.typed]
         ordered = [by_placeholder[match[0]].pop(0) for match in matches]

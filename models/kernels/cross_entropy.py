@@ -21,10 +21,13 @@ def supports(head: nn.Module) -> bool:
     return is_plain and not any(parameter.requires_grad for parameter in head.parameters())
 
 
-def linear_cross_entropy(hidden: Tensor, head: Any, labels: Tensor) -> TokenLosses:
-    """Computes `F.cross_entropy(head(hidden), labels, reduction="none")` for a frozen head."""
+def linear_cross_entropy(hidden: Tensor, head: Any, labels: Tensor, temperature: float = 1.0) -> TokenLosses:
+    """Computes `F.cross_entropy(head(hidden) / temperature, labels, reduction="none")` for a frozen head."""
     needs_grad = torch.is_grad_enabled() and hidden.requires_grad
-    return TokenLosses(*_LinearCrossEntropy.apply(hidden, labels.to(hidden.device), head.weight, head.bias, needs_grad))
+    bias = head.bias
+    if temperature != 1:
+        hidden, bias = hidden / temperature, None if bias is None else bias / temperature
+    return TokenLosses(*_LinearCrossEntropy.apply(hidden, labels.to(hidden.device), head.weight, bias, needs_grad))
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

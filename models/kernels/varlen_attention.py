@@ -18,6 +18,7 @@ _BLOCK_SIZE = 96  # queries at once on a CPU, whose kernel computes masked score
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 Segments = tuple[int, ...]  # the length of the shared prefix, and then that of the rest of each sample
+Parents = tuple[int, ...]  # the segment that each continues, if not all continue the prefix; a group shares its prompt
 
 
 def why_unsupported(lm: Any) -> str | None:
@@ -57,6 +58,7 @@ def _attend(
     value: Tensor,
     *args: Any,
     segments: Segments = (),
+    parents: Parents = (),
     varlen_indices: Sequence[Tensor] = (),
     kv_cache: KVCache | None = None,
     **kwargs: Any,
@@ -71,26 +73,26 @@ def _attend(
     if kwargs.get("dropout") or any(kwargs.get(name) is not None for name in ("softcap", "position_bias", "s_aux")):
         raise NotImplementedError("the LM caps or biases its attention scores")
     if query.is_cuda:
-        return _attend_on_gpu(query, key, value, segments, varlen_indices, kwargs.get("scaling")), None
-    return _CpuAttention.apply(query, key, value, segments, kwargs.get("scaling")), None
+        return _attend_on_gpu(query, key, value, segments, parents, varlen_indices, kwargs.get("scaling")), None
+    return _CpuAttention.apply(query, key, value, paths(segments, parents), kwargs.get("scaling")), None
 
 
 class _CpuAttention(torch.autograd.Function):
     """Calls the CPU's kernels directly. Autograd would copy each slice, and zero-fill a full row for its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, paths: list[list[slice]], scale: float) -> Tensor:
         output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
         logsumexps = []
-        for segment in _slices(segments):
-            keys, values = _with_prefix(key, segment, segments[0]), _with_prefix(value, segment, segments[0])
-            for block, visible, mask in _query_blocks(segment, keys):
+        for path in paths:
+            keys, values = _along(key, path), _along(value, path)
+            for block, visible, mask in _query_blocks(path[-1], keys):
                 output[:, block].transpose(1, 2)[:], logsumexp = _FORWARD(
                     query[:, :, block], keys[:, :, visible], values[:, :, visible], attn_mask=mask, scale=scale
                 )
                 logsumexps.append(logsumexp)
         ctx.save_for_backward(query, key, value, output, *logsumexps)
-        ctx.segments, ctx.scale = segments, scale
+        ctx.paths, ctx.scale = paths, scale
         return output
 
     @staticmethod
@@ -98,28 +100,38 @@ class _CpuAttention(torch.autograd.Function):
         query, key, value, output, *logsumexps = ctx.saved_tensors
         grad, output = grad.transpose(1, 2), output.transpose(1, 2)
         grad_query, grad_key, grad_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
-        for segment in _slices(ctx.segments):
-            prefix = min(segment.start, ctx.segments[0])
-            keys, values = _with_prefix(key, segment, prefix), _with_prefix(value, segment, prefix)
+        for *earlier, segment in ctx.paths:
+            keys, values = _along(key, [*earlier, segment]), _along(value, [*earlier, segment])
             for block, visible, mask in _query_blocks(segment, keys):
                 inputs = query[:, :, block], keys[:, :, visible], values[:, :, visible], output[:, :, block]
                 grad_query[:, :, block], *block_grads = _BACKWARD(
                     grad[:, :, block], *inputs, logsumexps.pop(0), 0.0, False, attn_mask=mask, scale=ctx.scale
                 )
+                seen = [*earlier, slice(segment.start, block.stop)]
                 for total, block_grad in zip((grad_key, grad_value), block_grads, strict=True):
-                    total[:, :, :prefix].add_(block_grad[:, :, :prefix])
-                    total[:, :, segment.start : block.stop].add_(block_grad[:, :, prefix:])
+                    for part, part_grad in zip(seen, block_grad.split(_lengths(seen), dim=2), strict=True):
+                        total[:, :, part].add_(part_grad)
         return grad_query, grad_key, grad_value, None, None
 
 
-def _slices(segments: Segments) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise(accumulate(segments, initial=0)) if stop > start]
+@lru_cache(maxsize=4)  # every layer asks
+def paths(segments: Segments, parents: Parents = ()) -> list[list[slice]]:
+    """Returns, for each segment that has tokens, the slots that it attends to. Its own come last."""
+    own = [slice(start, stop) for start, stop in pairwise(accumulate(segments, initial=0))]
+    found = [[own[0]] if segments[0] else []]
+    for index in range(1, len(segments)):
+        found.append([*found[parents[index] if parents else 0], own[index]])
+    return [path for path, length in zip(found, segments, strict=True) if length]
 
 
-def _with_prefix(states: Tensor, segment: slice, prefix: int) -> Tensor:
-    if segment.start and prefix:
-        return torch.cat([states[:, :, :prefix], states[:, :, segment]], dim=2)
-    return states[:, :, segment]
+def _lengths(path: list[slice]) -> list[int]:
+    return [part.stop - part.start for part in path]
+
+
+def _along(states: Tensor, path: list[slice]) -> Tensor:
+    if len(path) == 1:
+        return states[:, :, path[0]]
+    return torch.cat([states[:, :, part] for part in path], dim=2)
 
 
 def _query_blocks(segment: slice, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -137,25 +149,31 @@ def _causal_mask(queries: int, keys: int, dtype: torch.dtype) -> Tensor:
 
 
 def _attend_on_gpu(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, indices: Sequence[Tensor], scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    parents: Parents,
+    indices: Sequence[Tensor],
+    scale: float | None,
 ) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     key_slots, cu_seq_q, cu_seq_k = indices
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    if segments[0]:
+    if segments[0] or parents:
         key, value = key.index_select(0, key_slots), value.index_select(0, key_slots)
-    max_q, max_k = max(segments), segments[0] + max(segments[1:])
+    max_q, max_k = max(segments), max(sum(_lengths(path)) for path in paths(segments, parents))
     settings: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": True}
     output: Any = varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **settings)
     return output[None]
 
 
-def gpu_indices(segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
+def gpu_indices(segments: Segments, parents: Parents = ()) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the slots that each segment attends to, concatenated, and the cumulative lengths of queries and keys."""
     # The kernel leaves the gradient of a key that belongs to no segment uninitialised.
-    prefix, *rests = torch.arange(sum(segments)).split([segments[0], *filter(None, segments[1:])])
-    key_slots = [prefix, *(torch.cat([prefix, rest]) for rest in rests)]
-    cu_seqs = [[0, *accumulate(filter(None, map(len, slots)))] for slots in ([prefix, *rests], key_slots)]
-    cu_seq_q, cu_seq_k = torch.tensor(cu_seqs, dtype=torch.int32)
-    return torch.cat(key_slots), cu_seq_q, cu_seq_k
+    found = paths(segments, parents)
+    key_slots = torch.cat([torch.arange(part.start, part.stop) for path in found for part in path])
+    queries, keys = filter(None, segments), (sum(_lengths(path)) for path in found)
+    cu_seq_q, cu_seq_k = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32)
+    return key_slots, cu_seq_q, cu_seq_k

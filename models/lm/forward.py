@@ -4,7 +4,7 @@ All hooks on that pass are here. Passing `inputs_embeds` and calling the head ou
 do around those two modules, such as scaling embeddings, reading `input_ids` again, and capping logits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from anytune.errors import AnytuneError
 from anytune.models.kernels import varlen_attention
-from anytune.models.kernels.cross_entropy import TokenLosses, linear_cross_entropy
+from anytune.models.kernels.cross_entropy import TokenLosses
 from anytune.models.kernels.last_mlp import only_at
 from anytune.models.kernels.summary import recomputes_activations
 from anytune.models.outputs.signals import SignalVocabulary
@@ -60,13 +60,13 @@ def run_lm(
     lm: Any,
     inputs: LMInputs,
     slots: Tensor,
-    fused_labels: Tensor | None = None,
+    fused_loss: Callable[[Tensor, Any], TokenLosses] | None = None,
     output_layers: bool = False,
     output_routers: bool = False,
     last_mlp: str | None = None,
     **lm_kwargs: Any,
 ) -> LMPass:
-    """The head and `last_mlp` see only `slots`. With `fused_labels`, it returns their losses and no logits."""
+    """The head and `last_mlp` see only `slots`. A `fused_loss` gets the head and its input, and no logits exist."""
     if inputs.layout.segments and not varlen_attention.is_installed(lm):
         raise AnytuneError("the LM's attention was changed after the model was built, and would mix up packed samples")
     slots = slots.to(lm.device)
@@ -85,8 +85,8 @@ def run_lm(
 
     def compute_losses(head: nn.Module, *_: Any) -> None:
         nonlocal fused_losses
-        assert withheld is not None and fused_labels is not None
-        fused_losses = linear_cross_entropy(withheld, head, fused_labels)
+        assert withheld is not None and fused_loss
+        fused_losses = fused_loss(withheld, head)
 
     def ask_for_routers(_decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"output_router_logits": True}
@@ -98,7 +98,7 @@ def run_lm(
     head = lm.get_output_embeddings() or nn.Identity()
     with splicing(lm, inputs), ExitStack() as hooks:
         hooks.enter_context(head.register_forward_pre_hook(select_slots, prepend=True))
-        if fused_labels is not None:
+        if fused_loss:
             # These go inside the engine's own hooks, as under ZeRO-3 the weight is gathered only between those.
             hooks.enter_context(head.register_forward_pre_hook(withhold_input))
             hooks.enter_context(head.register_forward_hook(compute_losses, prepend=True))

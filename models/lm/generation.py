@@ -24,12 +24,13 @@ from anytune.data.sample import Message, Sample
 from anytune.errors import AnytuneError
 from anytune.models.kernels.kv_cache import KVCache
 from anytune.models.lm.constraints import AllowedAnswers, CountPenalty, LoopGuard
+from anytune.models.lm.draws import Draws
 from anytune.models.lm.forward import LMInputs, run_lm, splicing
 from anytune.models.lm.probe import context_length
 from anytune.models.loading.pretrained import quiet_transformers
 from anytune.models.outputs.signals import SignalLogitsProcessor, SignalVocabulary
 from anytune.models.processing import packing
-from anytune.models.processing.batch import IGNORE, Example
+from anytune.models.processing.batch import IGNORE, Example, groups_of
 from anytune.models.processing.packing import Layout
 from anytune.models.processing.processor import Processor
 from anytune.models.processing.replies import ReplyDecoder
@@ -65,6 +66,7 @@ class Generator:
         encode: Callable[[Sequence[Example], Layout], LMInputs],
         sampling: Sampling,
         listener: TextListener | None,
+        draws: Draws | None = None,
     ) -> list[list[int]]:
         """Returns what `generate` would. It computes no padding, a shared prefix once, and no row that has ended.
 
@@ -83,7 +85,12 @@ class Generator:
             scores = logits.float()
             for processor in processors:
                 scores = processor(generated, scores)
-            tokens = _draw(scores, active, len(prompts)) if is_sampled(sampling) else scores.argmax(dim=1)
+            if draws:
+                tokens = draws.choose(scores, active, step - 1)
+            elif is_sampled(sampling):
+                tokens = _draw(scores, active, len(prompts))
+            else:
+                tokens = scores.argmax(dim=1)
             generated = torch.cat([generated, tokens[:, None]], dim=1)
             for index, token in zip(active, tokens.tolist(), strict=True):
                 replies[index].append(token)
@@ -123,16 +130,22 @@ class Generator:
         prefix, limit = packing.common_prefix(prompts), _PREFILL_TOKENS[self.lm.device.type]
         group: list[Example] = []
         tokens = 0
-        for prompt in prompts:
-            tokens += len(prompt.ids) - prefix
+        for copies in groups_of(prompts):  # the copies of a prompt are computed once
+            tokens += len(copies[0].ids) - prefix
             if group and tokens > min(limit, self._pack_limit - prefix):
                 yield group
-                group, tokens = [], len(prompt.ids) - prefix
-            group.append(prompt)
+                group, tokens = [], len(copies[0].ids) - prefix
+            group += copies
         yield group
 
     def generate(
-        self, inputs: LMInputs, sampling: Sampling, synced_ranks: bool, listener: TextListener | None, num_prompts: int
+        self,
+        inputs: LMInputs,
+        sampling: Sampling,
+        synced_ranks: bool,
+        listener: TextListener | None,
+        num_prompts: int,
+        draws: Draws | None = None,
     ) -> list[list[int]]:
         """Returns the ids of each reply, with its stop token.
 
@@ -153,11 +166,15 @@ class Generator:
         if num_rows > num_prompts * sampling.num_beams:
             criteria.append(_StopDummyRows(num_prompts))
 
+        processors = self.processors(sampling, prompt_length, budget)
+        if draws:
+            processors.append(draws.as_processor(prompt_length, num_prompts))
+
         with quiet_transformers(), splicing(self.lm, inputs), _without_expansion(self.lm):
             rows = self.lm.generate(
                 **inputs.layout.inputs_on(self.lm.device),
                 generation_config=GenerationConfig(**settings, do_sample=do_sample, use_cache=True),
-                logits_processor=LogitsProcessorList(self.processors(sampling, prompt_length, budget)),
+                logits_processor=LogitsProcessorList(processors),
                 stopping_criteria=criteria,
                 synced_gpus=synced_ranks,
             )

@@ -1,7 +1,8 @@
 """LoRA on the language model, through PEFT."""
 
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -78,3 +79,16 @@ def inject_lora(lm: Any, recipe: Recipe, linears: dict[str, nn.Module]) -> Compo
     modules = [part for layer in layers for part in (layer.lora_A, layer.lora_B, layer.lora_magnitude_vector)]
     settings = recipe.model_dump(include={"lora_r", "lora_alpha", "lora_rslora", "lora_dora"})
     return Component("lora", "lora", modules, identity=settings, starts_neutral=True)
+
+
+@contextmanager
+def lora_disabled(lm: nn.Module) -> Iterator[None]:
+    """PEFT's `enable_adapters(False)` would also clear requires_grad, which DeepSpeed reads during a step."""
+    layers: list[Any] = [layer for layer in lm.modules() if isinstance(layer, LoraLayer)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

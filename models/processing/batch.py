@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from itertools import takewhile
+from typing import Any, NamedTuple, Self
 
 from PIL.Image import Image
 from torch import Tensor
@@ -113,6 +114,8 @@ class Example:
     full_length: int = 0  # up to its last label, before truncation
     more_sequences: tuple["Example", ...] = ()  # for earlier answers, where the chat template rewrites them later
     warnings: tuple[str, ...] = ()
+    group: int | None = None  # neighbours with the same number answer the same prompt, and count as one sample
+    payload: Any = field(default=None, compare=False)  # whatever an objective needs to know about it
 
     @property
     def sequences(self) -> tuple["Example", ...]:
@@ -124,12 +127,50 @@ def spans_of(examples: Sequence[Example], modality: Modality) -> list[MediaSpan]
     return [span for example in examples for span in example.media if span.modality == modality]
 
 
+def groups_of(examples: Sequence[Example]) -> list[list[Example]]:
+    groups: list[list[Example]] = []
+    for example in examples:
+        if groups and example.group is not None and example.group == groups[-1][0].group:
+            groups[-1].append(example)
+        else:
+            groups.append([example])
+    return groups
+
+
+def shared_prompt(group: Sequence[Example]) -> int:
+    """Returns the length of the prefix that a group can compute once. It has no label, and cuts no media item."""
+    if len(group) < 2:
+        return 0
+    first = group[0]
+    length = len(list(takewhile(IGNORE.__eq__, first.targets)))
+    for other in group[1:]:
+        if other.ids[:length] != first.ids[:length] or other.targets[:length] != first.targets[:length]:
+            pairs = zip(first.ids[:length], other.ids, other.targets, strict=False)
+            length = len(list(takewhile(lambda pair: pair[0] == pair[1] and pair[2] == IGNORE, pairs)))
+    return min([length, *(span.start for span in first.media if span.start + span.tokens > length)])
+
+
+def saved_by_sharing(examples: Sequence[Example]) -> int:
+    """Returns how many fewer tokens the examples have if each group's prompt counts once."""
+    return sum(shared_prompt(group) * (len(group) - 1) for group in groups_of(examples))
+
+
+class _Unit(NamedTuple):
+    """Examples that go in one micro-batch."""
+
+    examples: Sequence[Example]
+    lengths: list[int]  # of their sequences
+    saved: int
+
+
 @dataclass(frozen=True)
 class TokenBatch:
     examples: tuple[Example, ...]
     pack_limit: int | None  # the most tokens in one packed row, or None for a model that needs padding
     output_terms: tuple[str, ...] = ()  # the names of the output heads' loss terms
     upload: Upload | None = field(default=None, compare=False)  # set by the model's `stage`
+    shares_prompts: bool = False  # whether the model computes a group's prompt once
+    splits_groups: bool = False  # whether a group that is too long for one micro-batch may go in several
 
     @property
     def sequences(self) -> list[Example]:
@@ -150,22 +191,45 @@ class TokenBatch:
 
     @property
     def origins(self) -> list[str]:
-        return [example.origin for example in self.examples]
+        return [group[0].origin for group in groups_of(self.examples)]
 
     def split(self, max_samples: int, max_tokens: int) -> list[Self]:
         """Splits into micro-batches by first-fit decreasing. A sample over `max_tokens` gets one to itself."""
         max_tokens = min(max_tokens, self.pack_limit or max_tokens)
-        groups: list[list[Example]] = []
-        for example in sorted(self.examples, key=lambda example: -len(example.ids)):
-            for group in groups:
-                lengths = [len(sequence.ids) for member in (*group, example) for sequence in member.sequences]
-                computed_tokens = sum(lengths) if self.pack_limit else len(lengths) * max(lengths)
-                if len(group) < max_samples and computed_tokens <= max_tokens:
-                    group.append(example)
+        units = [unit for group in groups_of(self.examples) for unit in self._units(group, max_tokens)]
+        parts: list[list[_Unit]] = []
+        for unit in sorted(units, key=lambda unit: unit.saved - sum(len(example.ids) for example in unit.examples)):
+            for part in parts:
+                if len(part) < max_samples and self._computed_tokens([*part, unit]) <= max_tokens:
+                    part.append(unit)
                     break
             else:
-                groups.append([example])
-        return [replace(self, examples=tuple(group), upload=None) for group in groups]
+                parts.append([unit])
+        members = [tuple(example for unit in part for example in unit.examples) for part in parts]
+        return [replace(self, examples=examples, upload=None) for examples in members]
+
+    def _units(self, group: list[Example], max_tokens: int) -> list[_Unit]:
+        shared = shared_prompt(group) if self.shares_prompts else 0
+
+        def unit_of(examples: list[Example]) -> _Unit:
+            lengths = [len(sequence.ids) for example in examples for sequence in example.sequences]
+            return _Unit(examples, lengths, shared * (len(examples) - 1))
+
+        if not self.splits_groups:
+            return [unit_of(group)]
+        pieces = [group[:1]]
+        for example in group[1:]:
+            if self._computed_tokens([unit_of([*pieces[-1], example])]) <= max_tokens:
+                pieces[-1].append(example)
+            else:
+                pieces.append([example])
+        return [unit_of(piece) for piece in pieces]
+
+    def _computed_tokens(self, units: Sequence[_Unit]) -> int:
+        lengths = [length for unit in units for length in unit.lengths]
+        if self.pack_limit:
+            return sum(lengths) - sum(unit.saved for unit in units)
+        return len(lengths) * max(lengths)
 
     def emptied(self) -> Self:
         return replace(self, examples=(), upload=None)

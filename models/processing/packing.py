@@ -1,14 +1,14 @@
 """Lays examples out as the LM's input, padded or packed. All layouts that pass the probe give the same logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anytune.models.kernels.varlen_attention import gpu_indices
-from anytune.models.processing.batch import IGNORE, Example
+from anytune.models.kernels.varlen_attention import gpu_indices, paths
+from anytune.models.processing.batch import IGNORE, Example, groups_of, saved_by_sharing, shared_prompt
 
 
 @dataclass(frozen=True)
@@ -29,26 +29,45 @@ class Layout:
     slots: list[Tensor]  # for each example, the indices of its tokens in the flattened rows
     segments: tuple[int, ...] = ()  # for variable-length attention: the lengths of the shared prefix and each suffix
     varlen_indices: tuple[Tensor, ...] = ()  # the same, as a GPU's kernel takes it
+    parents: tuple[int, ...] = ()  # if groups share their prompts, the segment that each segment continues
+    borrowed: tuple[int, ...] = ()  # and for each example, how many of its first slots are those of an earlier one
+
+    def without_borrowed_media(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Returns the examples with each media item in only one of them."""
+        if not self.borrowed:
+            return examples
+        pairs = zip(examples, self.borrowed, strict=True)
+        return [replace(one, media=tuple(span for span in one.media if span.start >= start)) for one, start in pairs]
 
     def inputs_on(self, device: torch.device) -> dict[str, Any]:
         inputs: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.inputs.items()}
         if self.segments:
             inputs |= {"segments": self.segments, "varlen_indices": [part.to(device) for part in self.varlen_indices]}
+            if self.parents:
+                inputs["parents"] = self.parents
         return inputs
 
 
 def cheapest(examples: Sequence[Example], capabilities: Capabilities, pad_id: int, dtype: torch.dtype) -> Layout:
     """Returns the supported layout that takes the least computation."""
     lengths = [len(example.ids) for example in examples]
-    if sum(lengths) > (capabilities.pack_limit or 0):
+    if sum(lengths) - saved_by_sharing(examples) > (capabilities.pack_limit or 0):
         return padded(examples, pad_id)
     prefix = common_prefix(examples)
     if max(lengths) <= capabilities.sample_limit:
         return packed_varlen(examples, prefix, dtype)
-    saved = prefix * (len(examples) - 1)
-    if saved and sum(lengths) - saved <= capabilities.prefix_limit:
+    row_length = packed_length(examples, prefix)
+    if row_length < sum(lengths) and row_length <= capabilities.prefix_limit:
         return packed_behind_prefix(examples, prefix, dtype)
+    if sum(lengths) > (capabilities.pack_limit or 0):
+        return padded(examples, pad_id)
     return packed(examples)
+
+
+def packed_length(examples: Sequence[Example], prefix: int) -> int:
+    """Returns the length of a row in which the prefix, and the prompt of each group, appear once."""
+    saved = sum(max(shared_prompt(group) - prefix, 0) * (len(group) - 1) for group in groups_of(examples))
+    return sum(len(example.ids) for example in examples) - prefix * (len(examples) - 1) - saved
 
 
 def padded(examples: Sequence[Example], pad_id: int, left: bool = False) -> Layout:
@@ -74,15 +93,34 @@ def packed(examples: Sequence[Example]) -> Layout:
 
 
 def packed_varlen(examples: Sequence[Example], prefix: int, dtype: torch.dtype) -> Layout:
-    """Packs into one row for variable-length attention. A shared prefix, such as a system prompt, appears once."""
-    suffixes = [example.ids[prefix:] for example in examples]
-    lengths = [len(suffix) for suffix in suffixes]
-    ids = torch.tensor([examples[0].ids[:prefix] + [token for suffix in suffixes for token in suffix]])
-    position_ids = torch.cat([torch.arange(prefix), *(prefix + torch.arange(length) for length in lengths)])[None]
-    inputs = unmasked_inputs(ids, position_ids, dtype)
-    prefix_slots, *suffix_slots = torch.arange(ids.shape[1]).split([prefix, *lengths])
-    segments = (prefix, *lengths)
-    return Layout(inputs, [torch.cat([prefix_slots, slots]) for slots in suffix_slots], segments, gpu_indices(segments))
+    """Packs into one row for variable-length attention.
+
+    A shared prefix, such as a system prompt, appears once. So does the prompt of each group, after that prefix.
+    """
+    ids, positions, segments, parents = examples[0].ids[:prefix], [torch.arange(prefix)], [prefix], [0]
+
+    def add_segment(example: Example, start: int, stop: int, parent: int) -> Tensor:
+        """Returns its slots."""
+        ids.extend(example.ids[start:stop])
+        positions.append(torch.arange(start, stop))
+        segments.append(stop - start)
+        parents.append(parent)
+        return torch.arange(len(ids) - segments[-1], len(ids))
+
+    slots, borrowed = [], []
+    for group in groups_of(examples):
+        shared, shared_slots, parent = max(shared_prompt(group), prefix), [torch.arange(prefix)], 0
+        if shared > prefix:
+            shared_slots.append(add_segment(group[0], prefix, shared, 0))
+            parent = len(segments) - 1
+        slots += [torch.cat([*shared_slots, add_segment(one, shared, len(one.ids), parent)]) for one in group]
+        borrowed += [0] + [shared] * (len(group) - 1)
+
+    inputs = unmasked_inputs(torch.tensor([ids]), torch.cat(positions)[None], dtype)
+    if not any(parents):
+        return Layout(inputs, slots, tuple(segments), gpu_indices(tuple(segments)))
+    tree = tuple(segments), tuple(parents)
+    return Layout(inputs, slots, tree[0], gpu_indices(*tree), tree[1], tuple(borrowed))
 
 
 def unmasked_inputs(ids: Tensor, position_ids: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -94,11 +132,14 @@ def unmasked_inputs(ids: Tensor, position_ids: Tensor, dtype: torch.dtype) -> di
 def packed_behind_prefix(examples: Sequence[Example], prefix: int, dtype: torch.dtype) -> Layout:
     """Packs as `packed_varlen` does, with a 4D attention mask in place of variable-length attention."""
     row = packed_varlen(examples, prefix, dtype)
-    segment = torch.arange(len(examples) + 1).repeat_interleave(torch.tensor(row.segments))  # 0 is the prefix
-    visible = ((segment[:, None] == segment) | (segment == 0)).tril()
+    visible = torch.zeros(sum(row.segments), sum(row.segments), dtype=torch.bool)
+    for path in paths(row.segments, row.parents):
+        for part in path:
+            visible[path[-1], part] = True
+    visible = visible.tril()
     # Eager attention adds the mask to its scores, so a boolean one would be wrong without an error.
     mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-    return Layout(row.inputs | {"attention_mask": mask[None, None]}, row.slots)
+    return Layout(row.inputs | {"attention_mask": mask[None, None]}, row.slots, borrowed=row.borrowed)
 
 
 def common_prefix(examples: Sequence[Example]) -> int:

@@ -30,13 +30,13 @@ class Preview:
 
     def measure(self, sample: Sample) -> tuple[int, list[str]]:
         """Returns the sample's length before truncation, and the warnings about it."""
-        example = self.processor.example(sample)
+        examples = self.processor.examples(sample)
         readers = self.processor.readers
         self.guessed.update(item.modality for item in sample.media if isinstance(readers[item.modality], StandInReader))
-        warnings = list(example.warnings)
-        if example.truncated:
+        warnings = list(examples[0].warnings)
+        if any(example.truncated for example in examples):
             warnings.append("max_length cuts off labels")
-        return example.full_length, warnings
+        return max(example.full_length for example in examples), warnings
 
     def pieces(self, sample: Sample) -> list[tuple[str, bool]]:
         """Returns the sample's text in segments, each with whether it is labelled."""

@@ -29,10 +29,13 @@ from anytune.options import Modality
 _CHARACTERS_PER_TOKEN = 16  # four times the usual, and only a first guess
 _SHORTEST_CUT = 128  # characters, which leaves a tag or a tool's name whole
 _FEW_ANSWERS = 8
+_SAME_ANSWERS = "the chosen and the rejected answer are the same, so the pair teaches nothing"
 _SEVERAL_SEQUENCES = "the chat template rewrites earlier turns, so answers train in separate sequences"
 
 Expansion = tuple[list[int], list[bool], list[MediaSpan], list[tuple[Output, int]]]
 """The token ids, their assistant mask, the input media, and each output item with the index of its first token."""
+Loaded = dict[Media, Any]
+"""The spans of the items that have been decoded for a row."""
 
 
 @dataclass(frozen=True)
@@ -101,16 +104,23 @@ class Processor:
         terms += [f"denoise.{modality}" for modality, reader in self.target_readers.items() if reader.denoises]
         return TokenBatch(tuple(self.example(sample) for sample in samples), self.pack_limit, tuple(terms))
 
-    def example(self, sample: Sample) -> Example:
+    def examples(self, sample: Sample) -> list[Example]:
+        """Tokenizes a row, and also its rejected answer if it has one. Its media is decoded once."""
+        loaded: Loaded = {}
+        own, *rejected = (self.example(conversation, loaded) for conversation in sample.conversations)
+        if rejected and (own.ids, own.targets) == (rejected[0].ids, rejected[0].targets):
+            own = replace(own, warnings=(*own.warnings, _SAME_ANSWERS))
+        return [own, *rejected]
+
+    def example(self, sample: Sample, loaded: Loaded | None = None) -> Example:
         """Tokenizes a row for training. Text far beyond max_length is not even read."""
-        characters = _CHARACTERS_PER_TOKEN * self.max_length
+        characters, loaded = _CHARACTERS_PER_TOKEN * self.max_length, {} if loaded is None else loaded
         with named_errors(sample):
             while True:
                 text_head = _head(sample, characters)
                 head = self._within_reach(text_head)
-                sequences = [
-                    (part, self.expand(part, text), text) for part, text in render_for_training(self.chat, head)
-                ]
+                renderings = render_for_training(self.chat, head)
+                sequences = [(part, self.expand(part, text, loaded), text) for part, text in renderings]
                 # Where the text was cut, its tokens may differ from those of the whole row.
                 if head is sample or head is not text_head or len(sequences[0][1][0]) > 2 * self.max_length:
                     break
@@ -165,7 +175,7 @@ class Processor:
     def prompt(self, sample: Sample, use_cache: bool = False) -> Example:
         """Tokenizes a conversation for generation. It is never truncated. `use_cache` concerns native models only."""
         with named_errors(sample):
-            ids, _, media, _ = self.expand(sample, render_prompt(self.chat, sample))
+            ids, _, media, _ = self.expand(sample, render_prompt(self.chat, sample), {})
         return Example(ids, [IGNORE] * len(ids), tuple(media))
 
     def surely_exceeds(self, sample: Sample, limit: int) -> bool:
@@ -181,7 +191,7 @@ class Processor:
         span = media_span(item, start, self.readers[item.modality], self.caches.get(item.modality))
         return replace(span, extra_tokens=self.extra_tokens.get(item.modality, 0))
 
-    def expand(self, sample: Sample, rendering: Rendering) -> Expansion:
+    def expand(self, sample: Sample, rendering: Rendering, loaded: Loaded) -> Expansion:
         """Tokenizes, and expands each media item into its placeholder tokens or its block of signal tokens."""
         ids: list[int] = []
         labelled: list[bool] = []
@@ -196,7 +206,9 @@ class Processor:
             item, trains = next(items)
             if isinstance(item, Media):
                 before, after = self.marker_ids.get(item.modality, ([], []))
-                spans.append(self.media_span(item, len(ids) + len(before)))
+                if item not in loaded:
+                    loaded[item] = self.media_span(item, 0)
+                spans.append(replace(loaded[item], start=len(ids) + len(before)))
                 ids += [*before, *[self.pad_id] * spans[-1].tokens, *after]
             elif item.modality in self.signal_ids.blocks:
                 if trains:

@@ -41,9 +41,9 @@ def start(args, monkeypatch):
     """Returns an agent, the rows that it has tokenized, and a list that gets an entry for each image encoded."""
     example, tokenized = Processor.example, []
 
-    def counting(self, sample):
+    def counting(self, sample, *loaded):
         tokenized.append(int(sample.origin.rpartition(":")[2]) - 1)
-        return example(self, sample)
+        return example(self, sample, *loaded)
 
     monkeypatch.setattr(Processor, "example", counting)
 

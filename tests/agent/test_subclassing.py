@@ -173,7 +173,7 @@ def test_another_objective_is_one_class(small_args, monkeypatch, tmp_path, micro
         DeepSpeedAgent(build_model(args), {**args, "log_path": tmp_path / str(number)}).train_model([row])
         losses.append(metrics(tmp_path / str(number))[0]["loss"])
 
-    monkeypatch.setattr(agent_module, "supervised_objective", lambda *_: SequenceLoss())
+    monkeypatch.setattr(agent_module, "build_objective", lambda *_: SequenceLoss())
     args |= {"log_path": tmp_path / "log", "micro_batch_size": micro_batch_size}
     DeepSpeedAgent(build_model(args), args).train_model(rows)
     assert metrics(tmp_path / "log")[0]["loss"] == pytest.approx(sum(losses) / 3, abs=1e-5)

@@ -142,7 +142,7 @@ def options_by_heading(text, heading, entry):
 
 @pytest.mark.parametrize("name", ["train", "check", "plan"])
 def test_help_lists_each_option_in_one_group_and_the_template_agrees(name):
-    in_help = options_by_heading(printed(name, "--help"), r"^(\w[\w ]*):$", r"^  --(\w+)")
+    in_help = options_by_heading(printed(name, "--help"), r"^(\w[\w ,]*):$", r"^  --(\w+)")
     assert list(in_help) == list(Group)
     assert sorted(option for options in in_help.values() for option in options) == sorted(TrainOptions.model_fields)
     in_help[Group.MEMORY].remove("local_rank")

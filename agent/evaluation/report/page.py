@@ -132,19 +132,24 @@ def render(summary: Summary, series: Mapping[str, Points]) -> bytes:
     defaults = TrainOptions().model_dump(mode="json")
     step = max([summary.step, *(int(points[-1][0]) for points in series.values())])
     is_built_in = summary.settings.get("llm") and summary.settings.get("model") in (None, COMPOSED, NATIVE)
-    drawn = list(charts(series, is_custom_model=not is_built_in))
+    drawn = list(charts(series, not is_built_in, summary.settings.get("objective", "supervised")))
     page = template.render(run=summary, step=step, charts=drawn, defaults=defaults, version=__version__)
     return page.encode(errors="replace")
 
 
-def charts(series: Mapping[str, Points], is_custom_model: bool = False) -> Iterator[Chart]:
+def charts(
+    series: Mapping[str, Points], is_custom_model: bool = False, objective: str = "supervised"
+) -> Iterator[Chart]:
     """Yields the main metrics first, then the validated ones, then any other that is not constant."""
     names = dict.fromkeys(name.removeprefix(VALIDATION) for name in series if not name.startswith("time/"))
     for name in sorted(names, key=lambda name: (not name.startswith(_MAIN_METRICS), VALIDATION + name not in series)):
         splits = {"training": series.get(name), "validation": series.get(VALIDATION + name)}
         curves = {label: points for label, points in splits.items() if points}
         if name.startswith(_MAIN_METRICS) or "validation" in curves or len({y for _, y in series[name]}) > 1:
-            yield _chart(name, _unit(name, names, is_custom_model), curves)
+            unit = _unit(name, names, is_custom_model)
+            if name == "loss" and objective in ("dpo", "grpo"):
+                unit = f"{objective.upper()} loss"
+            yield _chart(name, unit, curves)
 
 
 def _unit(name: str, names: Iterable[str], is_custom_model: bool) -> str:

@@ -13,8 +13,9 @@ from anytune.agent.distributed.collectives import Ranks
 from anytune.agent.evaluation.answers import Case, generate_answers, max_new_tokens_for, preview
 from anytune.agent.evaluation.losses import LossEvaluator
 from anytune.agent.evaluation.report.page import Piece, Row, Samples
-from anytune.agent.evaluation.scores import as_scored, is_exact, load_normalizer
+from anytune.agent.evaluation.scores import as_scored, is_exact
 from anytune.agent.evaluation.uncertainty import confusions
+from anytune.agent.normalizers import load_normalizer
 from anytune.data.index import Subset
 from anytune.data.media.audio import load_audio
 from anytune.data.media.generated import GeneratedMedia, data_url
@@ -47,6 +48,9 @@ class Allowance(NamedTuple):
     def of(cls, count: int) -> "Allowance":
         return cls(count, max(count, _ROWS_MEASURED))
 
+    def rows_measured(self, entries: Subset) -> Subset:
+        return entries[shuffled(len(entries), 0)[: self.measured]]
+
     @classmethod
     def after_training(cls, seconds: float, seconds_per_row: float, ranks: Ranks) -> "Allowance":
         """Half of the time goes to measuring, and the rest to replies. `seconds_per_row` is that of a forward pass."""
@@ -63,10 +67,10 @@ class ReportRows:
     def __init__(
         self, evaluator: LossEvaluator, entries: Subset, allowance: Allowance, normalize: Normalization
     ) -> None:
-        count, measured, self._deadline = allowance
+        count, _, self._deadline = allowance
         self._predictor, model = evaluator.predictor, evaluator.predictor.model
         self._normalizer = self._predictor.ranks.run_together(lambda: load_normalizer(normalize))
-        subset = entries[shuffled(len(entries), 0)[:measured]]
+        subset = allowance.rows_measured(entries)
         losses = evaluator(subset, "measuring for the report").rows
         ranked = []
         for index, loss in sorted(losses.items()):

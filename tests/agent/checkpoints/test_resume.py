@@ -141,7 +141,9 @@ def test_no_pickle_is_written_or_read(small_agent, copy, finished, monkeypatch):
 @pytest.mark.parametrize("caching", [True, False])
 def test_rows_that_were_consumed_are_not_read_again(small_agent, small_args, copy, monkeypatch, caching):
     read, example = set(), Processor.example
-    monkeypatch.setattr(Processor, "example", lambda self, row: read.add(row.origin) or example(self, row))
+    monkeypatch.setattr(
+        Processor, "example", lambda self, row, *rest: read.add(row.origin) or example(self, row, *rest)
+    )
     small_agent(save_path=copy, resume="step-8", val_data=None, cache_features=caching).fit()
     assert read == {f"{small_args['data']}:{index + 1}" for index in next(islice(updates(7, 3, seed=0), 8, None))}
 

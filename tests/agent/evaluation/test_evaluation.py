@@ -18,6 +18,7 @@ from transformers import WhisperTokenizer
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from anytune import AnytuneError, DeepSpeedAgent, build_model
+from anytune.agent import normalizers
 from anytune.agent.evaluation import scores
 from anytune.agent.evaluation.answers import Outcome
 from anytune.agent.evaluation.grounding import Grounding, partners, swap_media
@@ -186,7 +187,7 @@ def test_rouge_reads_other_scripts(text):
 
 @given(st.text(st.characters(max_codepoint=127)), st.text(st.characters(max_codepoint=127)))
 def test_ascii_is_normalized_as_by_whisper_and_split_as_by_rouge(reference, prediction):
-    assert scores.normalize(reference) == BasicTextNormalizer()(reference).strip()
+    assert normalizers.normalize(reference) == BasicTextNormalizer()(reference).strip()
     reference = f"one {reference}"
     expected = RougeScorer(["rougeL"]).score(reference, prediction)["rougeL"].fmeasure
     plain = [text.translate(dict.fromkeys([*range(32), 127], " ")) for text in (reference, prediction)]
@@ -206,7 +207,7 @@ def test_ascii_is_normalized_as_by_whisper_and_split_as_by_rouge(reference, pred
     ],
 )
 def test_normalizing_keeps_combining_marks_and_adds_no_spaces_to_unspaced_scripts(text, expected):
-    assert scores.normalize(text) == expected
+    assert normalizers.normalize(text) == expected
 
 
 @pytest.mark.parametrize("text", ["tiếng Việt rất đẹp", "한국어 음성 인식", "café crème"])
@@ -272,9 +273,9 @@ def test_english_is_normalized_as_by_whispers_tokenizer(taught, tmp_path, capsys
 
 
 def test_english_without_its_spellings_names_the_remedy(monkeypatch, tmp_path):
-    monkeypatch.setattr(scores, "_SPELLINGS", (str(tmp_path), "normalizer.json"))
+    monkeypatch.setattr(normalizers, "_SPELLINGS", (str(tmp_path), "normalizer.json"))
     with pytest.raises(AnytuneError, match=r"table of spellings; run `hf download"):
-        scores.load_normalizer("english")
+        normalizers.load_normalizer("english")
 
 
 def test_validation_scores_as_eval_does(small_agent, tmp_path, monkeypatch, capsys):

@@ -116,7 +116,7 @@ LOST = [
     (ASKED | {"passage": "Once upon a time"}, "belongs in the conversation's text", "passage"),
     *[(ASKED | {"label": no}, "should not be learnt", "label") for no in (False, 0, 0.0, "False", "0")],
     (chat("Q", "A") | {"kto_tag": False}, "should not be learnt", "kto_tag"),
-    (chat("Q", "A", "R") | {"chosen": "B", "rejected": "C"}, "not among the messages", "chosen"),
+    (chat("Q", "A", "R") | {"chosen": "B", "rejected": "C"}, "it is a preference pair", "chosen"),
     (chat("Q", "A", "R") | {"response": "B"}, "not among the messages", "response"),
     ({"path": "a.wav", "task": "EN2DE", "target": "A"}, "give --columns.prompt task", "task"),
     ({"audio": "a.wav", "text": "A", "source_lang": "en", "target_lang": "de"}, "says what to do", "target_lang"),

@@ -1,6 +1,7 @@
 """Packing, the shared prefix and labelled logits change speed and nothing else."""
 
 import pickle
+import random
 
 import pytest
 import torch
@@ -128,3 +129,30 @@ def test_every_layout_gives_each_example_its_own_tokens(examples):
         assert [layout.inputs["input_ids"].flatten()[own].tolist() for own in layout.slots] == [e.ids for e in examples]
     for own in shared.slots:
         assert (shared.inputs["attention_mask"][0, 0, own[-1]] == 0).nonzero().flatten().tolist() == own.tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_groups_that_share_their_prompts_give_the_gradients_of_their_examples_alone(zoo, kernels, seed):
+    model, rng = (
+        wake_lora(build_model({"llm": zoo["llama"], "kernels": kernels, "precision": "fp32"})),
+        random.Random(seed),
+    )
+    system, examples = rng.choices(range(200), k=seed * 2), []
+    for group in range(4):
+        prompt = system + rng.choices(range(200), k=rng.choice([1, 3, 150]))
+        for _ in range(rng.randint(1, 3)):
+            reply = rng.choices(range(200), k=rng.randint(1, 4))
+            examples.append(Example(prompt + reply[:-1], [IGNORE] * (len(prompt) - 1) + reply, group=group))
+
+    def gradients(batches):
+        model.zero_grad()
+        logprobs = torch.cat([model(batch).logprobs for batch in batches])
+        logprobs.square().sum().backward()
+        return logprobs, [parameter.grad.clone() for parameter in model.parameters() if parameter.requires_grad]
+
+    expected = gradients([model.batch_of([example]) for example in examples])
+    torch.testing.assert_close(gradients([model.batch_of(examples)]), expected, atol=2e-4, rtol=1e-3)
+    parts = model.batch_of(examples, splits_groups=True).split(9, 155)
+    assert sorted(id(one) for part in parts for one in part.examples) == sorted(map(id, examples))

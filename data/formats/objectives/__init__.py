@@ -1,0 +1,1 @@
+"""The rows of the objectives other than the supervised one."""
